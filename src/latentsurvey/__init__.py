@@ -1,0 +1,1 @@
+"""Latent trait and latent class models of survey measurement."""

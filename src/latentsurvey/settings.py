@@ -1,0 +1,46 @@
+"""The base of everything that a user can set, so that Python and a config share one validation."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import pydantic
+
+from latentsurvey.errors import InputError
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    near = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[near[0]]!r}?" if near else ""
+
+
+def _describe(error: pydantic.ValidationError) -> str:
+    lines = []
+    for problem in error.errors():
+        # Pydantic puts the members of a union in the path; they are not keys that the user wrote.
+        path = [str(part) for part in problem["loc"] if "[" not in str(part)]
+        place = ".".join(part for part in path if part not in ("str", "int", "float", "bool"))
+        cause = problem.get("ctx", {}).get("error")
+        text = str(cause or problem["msg"])
+        if not cause and problem["type"] != "missing":
+            text += f", not {problem['input']!r}"
+        lines.append(f"{place}: {text}" if place else text)
+    return "\n".join(dict.fromkeys(lines))
+
+
+class Settings(pydantic.BaseModel):
+    """Frozen, validated settings. A mistake raises `InputError`, and an unknown key suggests the nearest."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def __init__(self, /, **settings: Any) -> None:
+        fields = type(self).model_fields
+        for key in settings.keys() - fields.keys():
+            hint = suggestion(key, fields) or f" The keys here are {', '.join(fields)}."
+            raise InputError(f"Unknown key {key!r}.{hint}")
+        try:
+            super().__init__(**settings)
+        except pydantic.ValidationError as error:
+            raise InputError(_describe(error)) from None
