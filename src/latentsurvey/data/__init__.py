@@ -1,0 +1,1 @@
+"""Reading survey data and coding its answers. Nothing here imports torch."""

@@ -1,0 +1,118 @@
+"""The distinct answers in a column, with their spellings merged and the blanks set aside."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentsurvey.data.codebook import Column
+from latentsurvey.data.labels import Label, key, label, listing, plain
+from latentsurvey.data.tally import Tally, tally
+from latentsurvey.errors import InputError
+
+# What programs write for an empty cell. "None" is not among them: people give it as an answer.
+_BLANKS = frozenset({"", ".", "NaN", "nan", "<NA>", "#N/A", "NULL"})
+# These could be real text, so they are blank only in a column of numbers.
+_BLANKS_AMONG_NUMBERS = frozenset({"na", "n/a", "#n/a", "null", "nan"})
+
+
+@dataclass
+class Answer:
+    """One answer, however it was spelled."""
+
+    code: Label
+    value_label: str | None
+    occurs: bool = False
+    slots: list[int] = field(default_factory=list)
+
+    @property
+    def shown(self) -> str:
+        return self.value_label or label(self.code)
+
+    def among(self, keys: Collection[Label]) -> bool:
+        """Whether `keys` names this answer by its code or its value label."""
+        if key(self.code) in keys:
+            return True
+        # A number is always a code: with the labels "0", "1", "2 or more" it could be either.
+        name = None if self.value_label is None else key(self.value_label)
+        return isinstance(name, str) and name in keys
+
+
+def keys(values: Iterable[Any]) -> set[Label]:
+    return {key(value) for value in values}
+
+
+def _plainest(spelling: Label) -> tuple[Any, ...]:
+    """Prefers Yes to yes to YES, so that the label does not depend on which row comes first."""
+    text = str(spelling)
+    return (text.isupper() and len(text) > 1, text.islower(), sum(map(str.isupper, text)), text)
+
+
+class Answers:
+    """The answers of a column: those that occur and, for an ordered categorical, all its levels in order.
+
+    Parameters
+    ----------
+    column
+    most
+        The most distinct values worth looking at. With more, `too_many` is their number and there are
+        no answers, so that a column of ids is refused at once.
+    keep
+        Keys of text that is an answer here, though it looks like a blank.
+    """
+
+    def __init__(self, column: Column, *, most: int | None = None, keep: Collection[Label] = ()) -> None:
+        self.tally: Tally = tally(column.name, column.series)
+        self.all: list[Answer] = []
+        occurs = self.tally.occurs()
+        slots = np.flatnonzero(occurs | self.tally.ordered).tolist()
+        self.too_many = len(slots) if most is not None and len(slots) > most else 0
+        if self.too_many:
+            return
+        codes = {slot: plain(self.tally.values[slot]) for slot in slots}
+        codes = {slot: code for slot, code in codes.items() if not _blank(code, keep)}
+        texts = {code.casefold() for code in codes.values() if isinstance(code, str)}
+        dropped = texts.difference(keep) if texts <= _BLANKS_AMONG_NUMBERS else set()
+        value_labels = {key(code): text for code, text in column.notes.value_labels.items()}
+        merged: dict[Label, Answer] = {}
+        for slot, code in codes.items():
+            name = code.casefold() if isinstance(code, str) else code
+            if name in dropped:
+                continue
+            answer = merged.setdefault(name, Answer(code, value_labels.get(name)))
+            if answer.slots:
+                answer.code = min(answer.code, code, key=_plainest)
+            answer.occurs |= bool(occurs[slot])
+            answer.slots.append(slot)
+        self.all = list(merged.values())
+
+    def spread(
+        self, results: Iterable[tuple[Answer, int]], dtype: type[np.signedinteger[Any]] = np.int8
+    ) -> NDArray[Any]:
+        """For each row the result of its answer, or -1 if that has none."""
+        table = [-1] * len(self.tally.values)
+        for answer, result in results:
+            for slot in answer.slots:
+                table[slot] = result
+        return self.tally.spread(table, dtype)
+
+
+def _blank(code: Label, keep: Collection[Label]) -> bool:
+    if isinstance(code, str):
+        # R writes NA for a missing text answer.
+        return (code in _BLANKS or code == "NA") and code.casefold() not in keep
+    return code != code
+
+
+def check_missing_outside(name: str, missing: Sequence[Label], others: Iterable[Label]) -> None:
+    """Refuse a code of the data's `missing` that could well be a real answer in this column."""
+    numbers = sorted(code for code in others if not isinstance(code, str))
+    codes = [code for code in map(plain, missing) if not isinstance(code, str)]
+    if inside := [code for code in codes if numbers and numbers[0] <= code <= numbers[-1]]:
+        raise InputError(
+            f"`missing` lists {listing(inside)}, within the range of the other codes of {name!r} "
+            f"({label(numbers[0])} to {label(numbers[-1])}). If that range is right, give {name!r} its own "
+            "`missing`, which may be []. If it ends in another code for no answer, add that to `missing`."
+        )

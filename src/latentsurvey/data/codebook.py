@@ -1,0 +1,62 @@
+"""A column with what its file says about its codes, and how that travels with a DataFrame."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from latentsurvey.data.columns import Header
+from latentsurvey.data.labels import Label, label
+
+_ATTRIBUTE = "latentsurvey.codebook"
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What is known of a column besides its values."""
+
+    value_labels: Mapping[Label, str] = field(default_factory=dict)
+    """By code."""
+    missing: tuple[Label, ...] = ()
+    """The codes that the file declares missing. Their cells are already blank."""
+    built: bool = False
+    """An indicator: the data's `missing` codes applied to its sources, and do not apply to it again."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """Values in the user's codes, by position: the series' index means nothing."""
+
+    name: str
+    series: "pd.Series[Any]"
+    notes: Notes = field(default_factory=Notes)
+
+
+class _Codebook(dict[str, Notes]):
+    def __deepcopy__(self, memo: Any) -> "_Codebook":
+        # pandas deep-copies `attrs` for every column taken, which is quadratic in the number of items.
+        return self
+
+
+def to_frame(columns: Mapping[str, Column], index: "pd.Index[Any]") -> pd.DataFrame:
+    """A frame of the columns, not copied, with their notes in its `attrs`."""
+    arrays = {name: column.series.array for name, column in columns.items()}
+    frame = pd.DataFrame(arrays, index=index, copy=False)
+    notes = {name: column.notes for name, column in columns.items() if column.notes != Notes()}
+    if notes:
+        frame.attrs[_ATTRIBUTE] = _Codebook(notes)
+    return frame
+
+
+class FrameColumns:
+    """The columns of a frame, by name."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self._frame = frame
+        self.header = Header([name if isinstance(name, str) else label(name) for name in frame.columns])
+
+    def __getitem__(self, name: str) -> Column:
+        place = self.header.place(name)
+        notes = self._frame.attrs.get(_ATTRIBUTE, {}).get(self.header.names[place], Notes())
+        return Column(name, self._frame.iloc[:, place], notes)

@@ -1,0 +1,154 @@
+"""From a frame in the user's codes to the arrays that models work on, and back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pydantic
+from numpy.typing import NDArray
+
+from latentsurvey.data.categories import evenly_spaced
+from latentsurvey.data.codebook import FrameColumns
+from latentsurvey.data.factors import FactorCoding, apply_factor, declare_factor, learn_factor
+from latentsurvey.data.items import (
+    ItemCoding,
+    ItemRequest,
+    apply_categorical,
+    apply_continuous,
+    declare_item,
+    learn_categorical,
+    learn_continuous,
+)
+from latentsurvey.data.labels import Label, label
+from latentsurvey.data.levels import Levels
+from latentsurvey.data.numbers import frequencies
+from latentsurvey.data.options import DataOptions
+from latentsurvey.errors import InputError
+
+__all__ = [
+    "Coded",
+    "Coding",
+    "FactorCoding",
+    "ItemCoding",
+    "ItemRequest",
+    "apply",
+    "declare",
+    "decode",
+    "label",
+    "learn",
+]
+
+
+class Coding(pydantic.BaseModel):
+    """How a fit coded its data. It holds nothing about any one respondent."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    items: list[ItemCoding]
+    factors: list[FactorCoding]
+
+
+@dataclass
+class Coded:
+    """Coded data. Items of each kind are in the order of `Coding.items`."""
+
+    codes: NDArray[np.int8]
+    """(categorical items, rows): the category's index, or -1 for no answer."""
+    values: NDArray[np.float64]
+    """(continuous items, rows): (y - mean) / sd, or NaN for no answer."""
+    factors: NDArray[np.int32]
+    """(factors, rows): the level's index, or -1 for none or one that the fit did not see."""
+    counts: NDArray[np.float64]
+    """(rows,): the respondents that each row stands for."""
+    index: "pd.Index[Any]"
+
+
+def _allocate(
+    columns: FrameColumns, index: "pd.Index[Any]", scales: Sequence[str], factors: int, options: DataOptions
+) -> Coded:
+    rows, continuous = len(index), scales.count("continuous")
+    return Coded(
+        codes=np.empty((len(scales) - continuous, rows), dtype=np.int8),
+        values=np.empty((continuous, rows), dtype=np.float64),
+        factors=np.empty((factors, rows), dtype=np.int32),
+        counts=np.ones(rows) if options.counts is None else frequencies(columns[options.counts]),
+        index=index,
+    )
+
+
+def learn(
+    frame: pd.DataFrame, items: Sequence[ItemRequest], factors: Sequence[str], options: DataOptions
+) -> tuple[Coding, Coded]:
+    """Find each item's categories or scale and each factor's levels, and code the frame by them."""
+    if len(frame) == 0:
+        raise InputError("The data has no rows.")
+    columns = FrameColumns(frame)
+    coded = _allocate(columns, frame.index, [item.scale for item in items], len(factors), options)
+    counts = None if options.counts is None else coded.counts
+    if counts is not None and not counts.any():
+        raise InputError(f"The `counts` column {options.counts!r} is 0 in every row.")
+    counted = None if counts is None or counts.all() else counts > 0
+
+    item_codings, factor_codings = [], []
+    codes, values = iter(coded.codes), iter(coded.values)
+    for request in items:
+        column = columns[request.name]
+        if request.scale == "continuous":
+            item, next(values)[:] = learn_continuous(request, column, options.missing, counts)
+        else:
+            item, next(codes)[:] = learn_categorical(request, column, options.missing, counted)
+        item_codings.append(item)
+    for at, name in enumerate(factors):
+        factor, coded.factors[at] = learn_factor(columns[name])
+        factor_codings.append(factor)
+    return Coding(items=item_codings, factors=factor_codings), coded
+
+
+def apply(coding: Coding, frame: pd.DataFrame, options: DataOptions) -> Coded:
+    """Code new data as the fitted data was. Of `options` only `counts` is used: `coding` has the rest."""
+    columns = FrameColumns(frame)
+    coded = _allocate(columns, frame.index, [one.scale for one in coding.items], len(coding.factors), options)
+    codes, values = iter(coded.codes), iter(coded.values)
+    for item in coding.items:
+        if item.scale == "continuous":
+            next(values)[:] = apply_continuous(item, columns[item.name])
+        else:
+            next(codes)[:] = apply_categorical(item, columns[item.name])
+    for at, factor in enumerate(coding.factors):
+        coded.factors[at] = apply_factor(factor, columns[factor.name])
+    return coded
+
+
+def declare(items: Sequence[ItemRequest], factors: Mapping[str, Sequence[Label]]) -> Coding:
+    """A coding without data, for simulation. Categories and levels keep the order given."""
+    return Coding(
+        items=[declare_item(request) for request in items],
+        factors=[declare_factor(name, levels) for name, levels in factors.items()],
+    )
+
+
+def decode(coding: Coding, codes: NDArray[Any], values: NDArray[Any], factors: NDArray[Any]) -> pd.DataFrame:
+    """A frame in the user's own codes or labels and units, from arrays laid out as in `Coded`."""
+    columns: dict[str, Any] = {}
+    code_rows, value_rows = iter(codes), iter(values)
+    for item in coding.items:
+        if item.scale == "continuous":
+            columns[item.name] = item.mean + item.sd * np.asarray(next(value_rows), dtype=np.float64)
+        else:
+            columns[item.name] = _decoded(item, next(code_rows), spaced=item.scale == "ordered")
+    for factor, places in zip(coding.factors, factors, strict=True):
+        columns[factor.name] = _decoded(factor, places, spaced=False)
+    return pd.DataFrame(columns)
+
+
+def _decoded(levels: Levels, places: NDArray[Any], spaced: bool) -> Any:
+    """Plain numbers where they alone give the order back, and otherwise an ordered categorical."""
+    places = np.asarray(places, dtype=np.intp)
+    numbers = [code for code in levels.codes if not isinstance(code, str)]
+    if not numbers or [label(number) for number in numbers] != levels.labels:
+        return pd.Categorical.from_codes(places, pd.Index(levels.labels), ordered=True)
+    if numbers != sorted(numbers) or (spaced and not evenly_spaced(numbers)):
+        return pd.Categorical.from_codes(places, pd.Index(numbers), ordered=True)
+    return pd.array(np.array(numbers)).take(places, allow_fill=True)

@@ -1,0 +1,181 @@
+"""Coding one item: learning its categories or its scale from data, and applying them to new data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+from latentsurvey.data import categories
+from latentsurvey.data.answers import Answer, Answers, check_missing_outside, keys
+from latentsurvey.data.codebook import Column
+from latentsurvey.data.labels import Label, key, label, listing, natural, plain
+from latentsurvey.data.levels import Levels, distinct_labels
+from latentsurvey.data.numbers import check_missing_outside_numbers, mean_and_sd, numbers
+from latentsurvey.errors import InputError
+
+Scale: TypeAlias = Literal["binary", "ordered", "nominal", "continuous"]
+
+# Spellings merge and missing codes drop out, so a column may hold more values than it has categories.
+_MOST_VALUES = 20 * categories.MAX_CATEGORIES
+
+
+@dataclass(frozen=True)
+class ItemRequest:
+    """What a model says about one item. Its own `missing`, even if empty, overrides the data's."""
+
+    name: str
+    scale: Scale
+    categories: Sequence[Label] | None = None
+    missing: Sequence[Label] | None = None
+
+
+class ItemCoding(Levels):
+    """All that is needed to code an item in new data as it was coded for the fit."""
+
+    scale: Scale
+    mean: float = 0.0
+    sd: float = 1.0
+    missing: list[Label] = pydantic.Field(default_factory=list)
+    """The codes and labels that mean no answer, from the user and from the file."""
+    points: dict[str, float] = pydantic.Field(default_factory=dict)
+    """The numbers that a continuous item's value labels stand for."""
+
+
+def _missing(
+    request: ItemRequest, column: Column, shared: Sequence[Label]
+) -> tuple[list[Label], list[Label]]:
+    """All that means no answer in this item, and the part of it that comes from the data's `missing`."""
+    inherited = [] if request.missing is not None or column.notes.built else list(shared)
+    stated = [*map(plain, request.missing or inherited), *column.notes.missing]
+    # New data may hold the label where this file holds the code, or the reverse.
+    twins = [
+        name
+        for answer in _labelled(column)
+        if answer.among(keys(stated))
+        for name in (answer.code, answer.shown)
+        if name is answer.code or isinstance(key(name), str)
+    ]
+    return list({key(code): code for code in [*twins, *stated]}.values()), inherited
+
+
+def _labelled(column: Column) -> list[Answer]:
+    return [Answer(code, text) for code, text in column.notes.value_labels.items()]
+
+
+def _answers(column: Column, named: Sequence[Label]) -> Answers:
+    answers = Answers(column, most=_MOST_VALUES, keep=keys(named))
+    if answers.too_many:
+        raise categories.too_many(column.name, answers.too_many)
+    return answers
+
+
+def learn_categorical(
+    request: ItemRequest, column: Column, shared_missing: Sequence[Label], counted: NDArray[np.bool_] | None
+) -> tuple[ItemCoding, NDArray[Any]]:
+    """An item's coding and each row's category. `counted` marks the rows that stand for somebody."""
+    name = request.name
+    missing, inherited = _missing(request, column, shared_missing)
+    skipped = keys(missing)
+    answers = _answers(column, request.categories or ())
+    given = [answer for answer in answers.all if not answer.among(skipped)]
+    observed = [answer for answer in given if answer.occurs]
+    labelled = [answer for answer in _labelled(column) if not answer.among(skipped)]
+
+    if counted is not None:
+        occurs = answers.tally.occurs(counted)
+        categories.check_varies(name, [one.shown for one in observed if occurs[one.slots].any()])
+    else:
+        categories.check_varies(name, [answer.shown for answer in observed])
+    if request.categories is None:
+        check_missing_outside(name, inherited, (answer.code for answer in given))
+        chosen = categories.inferred(name, request.scale, given, labelled, answers.tally.ordered)
+    else:
+        chosen = categories.declared(name, request.scale, request.categories, labelled)
+        check_missing_outside(name, inherited, (answer.code for answer in chosen))
+        if both := [answer.code for answer in chosen if answer.among(skipped)]:
+            raise InputError(
+                f"{listing(both)} is among the `categories` of item {name!r}, but is also a code for no "
+                "answer, in `missing` or as declared in the file. Take it out of one of them."
+            )
+    codes = [answer.code for answer in chosen]
+    coding = ItemCoding(
+        name=name, scale=request.scale, labels=distinct_labels(chosen), codes=codes, missing=missing
+    )
+    places = {key(code): at for at, code in enumerate(codes)}
+    return coding, _spread(coding, answers, observed, [places.get(key(one.code)) for one in observed])
+
+
+def apply_categorical(coding: ItemCoding, column: Column) -> NDArray[Any]:
+    """Each row's category in new data."""
+    answers = _answers(column, coding.labels)
+    skipped = keys(coding.missing)
+    observed = [answer for answer in answers.all if answer.occurs and not answer.among(skipped)]
+    return _spread(coding, answers, observed, coding.match(observed))
+
+
+def _spread(
+    coding: ItemCoding, answers: Answers, observed: Sequence[Answer], places: Sequence[int | None]
+) -> NDArray[Any]:
+    found = list(zip(observed, places, strict=True))
+    if unknown := sorted((one for one, at in found if at is None), key=lambda one: natural(one.code)):
+        known = zip(coding.codes or coding.labels, coding.labels, strict=True)
+        expected = [Answer(code, None if text == label(code) else text) for code, text in known]
+        raise InputError(
+            f"Item {coding.name!r} holds {categories.described(unknown)}, but its categories are "
+            f"{categories.described(expected)}. Correct the data, or fit with such values listed in "
+            "`missing` or in `categories`."
+        )
+    return answers.spread((answer, at) for answer, at in found if at is not None)
+
+
+def learn_continuous(
+    request: ItemRequest, column: Column, shared_missing: Sequence[Label], counts: NDArray[np.float64] | None
+) -> tuple[ItemCoding, NDArray[np.float64]]:
+    """An item's coding and each row's standardised value."""
+    _check_no_categories(request)
+    missing, inherited = _missing(request, column, shared_missing)
+    values = numbers(column, missing)
+    check_missing_outside_numbers(request.name, inherited, values)
+    mean, sd, distinct = mean_and_sd(values, counts)
+    if distinct < 2:
+        categories.check_varies(request.name, [label(mean)] * distinct)
+    # A rating often has labels on its ends, and a file saved with labels then holds those.
+    labelled = [one for one in _labelled(column) if not one.among(keys(missing))]
+    coding = ItemCoding(
+        name=request.name,
+        scale="continuous",
+        labels=[],
+        mean=mean,
+        sd=sd,
+        missing=missing,
+        points={one.shown: one.code for one in labelled if not isinstance(one.code, str)},
+    )
+    return coding, (values - mean) / sd
+
+
+def apply_continuous(coding: ItemCoding, column: Column) -> NDArray[np.float64]:
+    """Each row's value in new data, standardised as for the fit."""
+    return (numbers(column, coding.missing, coding.points) - coding.mean) / coding.sd
+
+
+def declare_item(request: ItemRequest) -> ItemCoding:
+    """An item's coding without data."""
+    missing = [plain(code) for code in request.missing or ()]
+    if request.scale == "continuous":
+        _check_no_categories(request)
+        return ItemCoding(name=request.name, scale="continuous", labels=[], missing=missing)
+    if request.categories is None:
+        raise InputError(f"Item {request.name!r} needs `categories`, as there is no data to take them from.")
+    chosen = categories.declared(request.name, request.scale, request.categories, [])
+    codes = [answer.code for answer in chosen]
+    return ItemCoding(
+        name=request.name, scale=request.scale, labels=distinct_labels(chosen), codes=codes, missing=missing
+    )
+
+
+def _check_no_categories(request: ItemRequest) -> None:
+    if request.categories is not None:
+        raise InputError(f"Item {request.name!r} is continuous, so it takes no `categories`.")

@@ -1,0 +1,66 @@
+"""Single answers: how they are shown, and when two spellings are the same answer."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Label: TypeAlias = str | int | float | bool
+
+# An exponent needs a sign or a point before it, so that an id such as 12E3 stays text.
+_NUMBER = re.compile(r"[+-]?(\d+(e[+-]\d{1,2})?|(\d+\.\d*|\.\d+)(e[+-]?\d{1,2})?)", re.ASCII | re.IGNORECASE)
+_BOOLEANS = {"true": True, "false": False}
+
+
+def squeeze(text: str) -> str:
+    """Text without stray spaces, and with accents in one Unicode form."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def fold(text: str) -> str:
+    """What is left of a text when letter case and stray spaces are ignored."""
+    return squeeze(text).casefold()
+
+
+def plain(value: Any) -> Label:
+    """A value as a plain Python one. Text that spells a number or a boolean becomes that."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, float | np.floating):
+        # Through its text, a single-precision 0.1 is 0.1 and not 0.10000000149.
+        number = float(str(value))
+        return int(number) if number.is_integer() and abs(number) < 2**63 else number
+    text = squeeze(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
+    signed = text.replace("\N{MINUS SIGN}", "-")
+    if len(text) < 40 and _NUMBER.fullmatch(signed):
+        return int(signed) if signed.lstrip("+-").isdigit() else plain(float(signed))
+    return _BOOLEANS.get(text.lower(), text)
+
+
+def label(value: Any) -> str:
+    """The user's label for a value. Whole numbers have no decimal point."""
+    return squeeze(value) if isinstance(value, str) else str(plain(value))
+
+
+def key(value: Any) -> Label:
+    """Equal for all spellings of one answer: 1, 1.0, "1" and True; "Yes" and " yes"."""
+    value = plain(value)
+    return value.casefold() if isinstance(value, str) else value
+
+
+def natural(value: Label) -> tuple[Any, ...]:
+    """A sort key that puts numbers first, and Q2 before Q10."""
+    if not isinstance(value, str):
+        return (0, value)
+    parts = re.split(r"([0-9]{1,18})", value.casefold())
+    return (1, [int(part) if at % 2 else part for at, part in enumerate(parts)], value)
+
+
+def listing(values: Iterable[Any], most: int = 12) -> str:
+    """Values for a message, cut short if there are many."""
+    shown = [repr(value[:60]) if isinstance(value, str) else label(value) for value in values]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")

@@ -1,0 +1,98 @@
+"""Columns read as numbers: continuous items, counts and the sources of cuts."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentsurvey.data.answers import Answers, check_missing_outside, keys
+from latentsurvey.data.codebook import Column
+from latentsurvey.data.labels import Label, key, label, listing, natural
+from latentsurvey.data.tally import numeric_parts
+from latentsurvey.errors import InputError
+
+
+def numbers(
+    column: Column, missing: Sequence[Label] = (), points: Mapping[str, float] | None = None
+) -> NDArray[np.float64]:
+    """A new array of the column's numbers, with NaN for an empty cell or a `missing` code.
+
+    `points` gives the numbers that some texts stand for.
+    """
+    skipped = keys(missing)
+    parts = numeric_parts(column.series)
+    if parts is None:
+        values = _from_text(column, skipped, points or {})
+    else:
+        data, empty = parts
+        values = data.astype(np.float64)
+        if empty is not None:
+            values[empty] = np.nan
+        named = {key(code) for code, text in column.notes.value_labels.items() if _names(skipped, text)}
+        if codes := [code for code in skipped | named if not isinstance(code, str)]:
+            # Single-precision data holds its code -9.9 in single precision too.
+            values[np.isin(data, np.array(codes, data.dtype if data.dtype.kind == "f" else float))] = np.nan
+    if np.isinf(values).any():
+        raise InputError(f"Column {column.name!r} holds infinite values. Correct them or leave them empty.")
+    return values
+
+
+def _names(skipped: set[Label], text: str) -> bool:
+    return isinstance(key(text), str) and key(text) in skipped
+
+
+def _from_text(column: Column, skipped: set[Label], points: Mapping[str, float]) -> NDArray[np.float64]:
+    answers = Answers(column)
+    given = [answer for answer in answers.all if answer.occurs and not answer.among(skipped)]
+    known = {key(text): number for text, number in points.items()}
+    codes = [known.get(key(one.code), one.code) if isinstance(one.code, str) else one.code for one in given]
+    if texts := [code for code in codes if isinstance(code, str)]:
+        raise InputError(
+            f"Column {column.name!r} must hold numbers, but has {listing(sorted(texts, key=natural), 5)}. "
+            "Correct these, list them in `missing` if they mean no answer to an item, or set `decimal` "
+            "if a text file writes its numbers in another way."
+        )
+    table = np.array([*codes, np.nan], dtype=np.float64)
+    return table[answers.spread(zip(given, range(len(given)), strict=True), np.int32)]
+
+
+def check_missing_outside_numbers(name: str, missing: Sequence[Label], values: NDArray[np.float64]) -> None:
+    """`check_missing_outside` for a column from which the `missing` codes are gone."""
+    if missing and not np.isnan(values).all():
+        check_missing_outside(name, missing, [float(np.nanmin(values)), float(np.nanmax(values))])
+
+
+def frequencies(column: Column) -> NDArray[np.float64]:
+    """The column as counts of respondents."""
+    counts = numbers(column)
+    if empty := np.count_nonzero(np.isnan(counts)):
+        raise InputError(
+            f"The `counts` column {column.name!r} is empty in {empty:,} of {len(counts):,} rows, first in "
+            f"row {np.isnan(counts).argmax() + 1} of the data. Write 0 where a row stands for nobody."
+        )
+    if (counts < 0).any():
+        raise InputError(
+            f"The `counts` column {column.name!r} holds {label(counts.min())}. A count cannot be negative."
+        )
+    return counts
+
+
+def mean_and_sd(values: NDArray[np.float64], counts: NDArray[np.float64] | None) -> tuple[float, float, int]:
+    """The mean, the SD (divided by n) and the number of distinct values among those counted.
+
+    Sums run over the sorted distinct values, so that shuffled rows, and a table of whole counts and its
+    expanded rows, agree to the last bit.
+    """
+    given = ~np.isnan(values)
+    weights: NDArray[np.generic]
+    if counts is None:
+        distinct, weights = np.unique(values[given], return_counts=True)
+    else:
+        given &= counts > 0
+        distinct, places = np.unique(values[given], return_inverse=True)
+        weights = np.bincount(places, weights=counts[given])
+    if len(distinct) == 0:
+        return 0.0, 0.0, 0
+    shares = weights.astype(np.float64) / weights.sum()
+    mean = float((shares * distinct).sum())
+    return mean, float(np.sqrt((shares * (distinct - mean) ** 2).sum())), len(distinct)

@@ -1,0 +1,151 @@
+"""The keys of a config's ``[data]`` table, which are also keyword arguments of ``fit``."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import numpy as np
+import pydantic
+
+from latentsurvey.data.columns import Selection
+from latentsurvey.data.labels import Label, key, label
+from latentsurvey.settings import Settings
+
+__all__ = ["AnswerKey", "AnyOf", "Cut", "DataOptions", "Indicator", "Label", "Labels", "Long", "Recode"]
+
+
+def _as_list(value: Any) -> list[Any]:
+    several = isinstance(value, list | tuple | range | np.ndarray)
+    # Pydantic would take a NumPy integer for a float.
+    return [one.item() if isinstance(one, np.generic) else one for one in (value if several else [value])]
+
+
+Labels: TypeAlias = Annotated[list[Label], pydantic.BeforeValidator(_as_list)]
+
+
+class Long(Settings):
+    """The columns of data that has one row for each respondent and item."""
+
+    respondent: str = "respondent"
+    item: str = "item"
+    answer: str = "answer"
+
+
+class Recode(Settings):
+    """An indicator that replaces each answer in `column` by its entry in `recode`.
+
+    An answer without an entry is an error, unless it is listed in `missing` or `otherwise` is given.
+    """
+
+    column: str
+    recode: dict[str, Label] = pydantic.Field(min_length=1)
+    otherwise: Label | None = None
+    missing: Labels | None = None
+
+    @pydantic.field_validator("recode", mode="before")
+    @classmethod
+    def _text_keys(cls, table: Any) -> Any:
+        if not isinstance(table, Mapping):
+            return table
+        if len({key(old) for old in table}) < len(table):
+            raise ValueError("an answer is listed twice (letter case and spaces are ignored)")
+        # TOML and JSON have only text keys.
+        return {label(old): new for old, new in table.items()}
+
+
+class AnswerKey(Settings):
+    """An indicator that is 1 where `column` holds `key` (or one of several keys), and 0 for other answers."""
+
+    column: str
+    key: Labels = pydantic.Field(min_length=1)
+    missing: Labels | None = None
+
+
+class Cut(Settings):
+    """An indicator that is Yes where the number in `column` is `cut` or more, and No below it."""
+
+    column: str
+    cut: float
+    missing: Labels | None = None
+
+
+class AnyOf(Settings):
+    """An indicator that is Yes if any of the columns `any_of` is, No if all are No, and else missing."""
+
+    any_of: Selection = pydantic.Field(min_length=1)
+    yes: Labels = pydantic.Field(default=["Yes", 1], min_length=1)
+    no: Labels = pydantic.Field(default=["No", 0], min_length=1)
+    missing: Labels | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _disjoint(self) -> Self:
+        if {key(answer) for answer in self.yes} & {key(answer) for answer in self.no}:
+            raise ValueError(f"`yes` ({self.yes}) and `no` ({self.no}) share an answer; set both")
+        return self
+
+
+Indicator: TypeAlias = Recode | AnswerKey | Cut | AnyOf
+_KINDS: dict[str, type[Indicator]] = {"recode": Recode, "key": AnswerKey, "cut": Cut, "any_of": AnyOf}
+
+
+def _as_indicator(rule: Any) -> Any:
+    """Pick the class by its key, so that a mistake is reported once and not for each kind."""
+    if isinstance(rule, Indicator):
+        return rule
+    kinds = [kind for name, kind in _KINDS.items() if isinstance(rule, Mapping) and name in rule]
+    if len(kinds) != 1:
+        raise ValueError(f"an indicator is a table with exactly one of the keys {', '.join(_KINDS)}")
+    return kinds[0](**rule)
+
+
+class DataOptions(Settings):
+    """How data is read and what its codes mean.
+
+    Parameters
+    ----------
+    counts
+        Column of frequencies: a row stands for that many respondents.
+    missing
+        Codes that mean no answer in any item.
+    long
+        The respondent, item and answer columns of long data.
+    indicators
+        Columns to build, by name. Each may use the data's columns and the indicators before it.
+    separator, decimal, encoding
+        Of a text file. The first two are taken from the file where it leaves no doubt.
+    header
+        The line of a text file, or the row of a sheet, that holds the column names, counted from 1.
+    sheet
+        Of a workbook with several.
+    object
+        The data frame to take from an ``.rda`` file with several.
+    catalog
+        The ``.sas7bcat`` file, in the data's folder, that holds the value labels of a ``.sas7bdat`` file.
+    """
+
+    counts: str | None = None
+    missing: Labels = pydantic.Field(default_factory=list)
+    long: Long | None = None
+    indicators: dict[str, Annotated[Indicator, pydantic.BeforeValidator(_as_indicator)]] = pydantic.Field(
+        default_factory=dict
+    )
+    separator: str | None = pydantic.Field(default=None, pattern=r"^[\t !#-~]$")
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    header: pydantic.PositiveInt | None = None
+    sheet: str | None = None
+    object: str | None = None
+    catalog: str | None = None
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        if name is not None:
+            try:
+                "a".encode(name)
+            except LookupError:
+                raise ValueError(f"{name!r} is not an encoding; try 'cp1252' or 'utf-16'") from None
+        return name
+
+    def for_new_data(self) -> "DataOptions":
+        """The settings that still hold when a fit scores another file."""
+        return DataOptions(missing=self.missing, long=self.long, indicators=self.indicators)
