@@ -31,13 +31,16 @@ class Answer:
     def shown(self) -> str:
         return self.value_label or label(self.code)
 
-    def among(self, keys: Collection[Label]) -> bool:
-        """Whether `keys` names this answer by its code or its value label."""
-        if key(self.code) in keys:
-            return True
+    def entry(self, keys: Collection[Label]) -> Label | None:
+        """The one of `keys` that names this answer, by its code or else its value label."""
+        if (code := key(self.code)) in keys:
+            return code
         # A number is always a code: with the labels "0", "1", "2 or more" it could be either.
         name = None if self.value_label is None else key(self.value_label)
-        return isinstance(name, str) and name in keys
+        return name if isinstance(name, str) and name in keys else None
+
+    def among(self, keys: Collection[Label]) -> bool:
+        return self.entry(keys) is not None
 
 
 def keys(values: Iterable[Any]) -> set[Label]:

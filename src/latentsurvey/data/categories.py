@@ -1,17 +1,23 @@
 """Deciding which categories an item has, and in what order."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from latentsurvey.data.answers import Answer, keys
-from latentsurvey.data.labels import Label, key, label, listing, natural, plain
+from latentsurvey.data.labels import Label, fold, key, label, listing, natural, plain
 from latentsurvey.errors import InputError
 
 # Room for a 0–100 thermometer, while a category still fits in one byte.
 MAX_CATEGORIES = 120
 
 _REMEDY = "List the codes that mean no answer in `missing`, or give the item's `categories` in order."
+# Codebooks often repeat the code before the label: "-9. Refused".
+_NO_ANSWER = re.compile(
+    r"[\W\d]*(do ?n.?t know|refus|no answer|not (applicable|ascertained|asked)|inap(plicable)?\b|missing$"
+    r"|(dk|na|n/a|rf)($|[.,;:/]))"
+)
 
 
 def too_many(name: str, number: int) -> InputError:
@@ -97,6 +103,16 @@ def _scale_points(name: str, found: list[Answer], labelled: Sequence[Answer]) ->
     raise InputError(
         f"Item {name!r} is ordered, but its codes {described(found)} are unevenly spaced. {_REMEDY}"
     )
+
+
+def check_no_undeclared_missing(name: str, observed: Sequence[Answer]) -> None:
+    """Refuse to put "Don't know" on a scale. Many files label such codes without declaring them missing."""
+    if suspects := [one for one in observed if one.value_label and _NO_ANSWER.match(fold(one.value_label))]:
+        raise InputError(
+            f"In item {name!r}, the labels say that {described(suspects)} may mean no answer, but the file "
+            "does not declare that. List such codes in `missing`. To keep them as answers, give the item "
+            "its `categories` or its own `missing = []`."
+        )
 
 
 def check_varies(name: str, counted: Sequence[str]) -> None:

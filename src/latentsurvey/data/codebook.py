@@ -1,13 +1,13 @@
 """A column with what its file says about its codes, and how that travels with a DataFrame."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
 from latentsurvey.data.columns import Header
-from latentsurvey.data.labels import Label, label
+from latentsurvey.data.labels import Label, label, natural, plain
 
 _ATTRIBUTE = "latentsurvey.codebook"
 
@@ -19,7 +19,7 @@ class Notes:
     value_labels: Mapping[Label, str] = field(default_factory=dict)
     """By code."""
     missing: tuple[Label, ...] = ()
-    """The codes that the file declares missing. Their cells are already blank."""
+    """The codes that the file declares missing."""
     built: bool = False
     """An indicator: the data's `missing` codes applied to its sources, and do not apply to it again."""
 
@@ -31,6 +31,27 @@ class Column:
     name: str
     series: "pd.Series[Any]"
     notes: Notes = field(default_factory=Notes)
+
+    def without_declared_missing(self) -> "Column":
+        """The column with the file's missing codes made empty."""
+        if not self.notes.missing:
+            return self
+        return Column(self.name, self.series.mask(self.series.isin(self.notes.missing)), self.notes)
+
+
+def declared_notes(
+    series: "pd.Series[Any]", labels: Mapping[Any, str], missing_ranges: Sequence[tuple[Any, Any]]
+) -> Notes:
+    """A file's value labels and missing codes. A single code is a range from itself to itself."""
+    missing = [low for low, high in missing_ranges if low == high]
+    for low, high in missing_ranges:
+        if low != high:
+            codes = [*series[series.between(low, high)].unique(), *labels]
+            missing += [code for code in codes if not isinstance(code, str) and low <= code <= high]
+    # The codes of a text column stay text, so that they still equal its cells.
+    exact = {code if isinstance(code, str) else plain(code) for code in missing}
+    value_labels = {plain(code): label(text) for code, text in labels.items() if label(text)}
+    return Notes(value_labels, tuple(sorted(exact, key=natural)))
 
 
 class _Codebook(dict[str, Notes]):

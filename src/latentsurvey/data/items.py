@@ -92,6 +92,8 @@ def learn_categorical(
     if request.categories is None:
         check_missing_outside(name, inherited, (answer.code for answer in given))
         chosen = categories.inferred(name, request.scale, given, labelled, answers.tally.ordered)
+        if request.scale != "nominal" and request.missing is None:
+            categories.check_no_undeclared_missing(name, observed)
     else:
         chosen = categories.declared(name, request.scale, request.categories, labelled)
         check_missing_outside(name, inherited, (answer.code for answer in chosen))
@@ -144,6 +146,9 @@ def learn_continuous(
         categories.check_varies(request.name, [label(mean)] * distinct)
     # A rating often has labels on its ends, and a file saved with labels then holds those.
     labelled = [one for one in _labelled(column) if not one.among(keys(missing))]
+    if labelled and request.missing is None:
+        held = [one for one in labelled if not isinstance(one.code, str) and (values == one.code).any()]
+        categories.check_no_undeclared_missing(request.name, held)
     coding = ItemCoding(
         name=request.name,
         scale="continuous",

@@ -1,5 +1,6 @@
 """Single answers: how they are shown, and when two spellings are the same answer."""
 
+import datetime
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -34,6 +35,9 @@ def plain(value: Any) -> Label:
         # Through its text, a single-precision 0.1 is 0.1 and not 0.10000000149.
         number = float(str(value))
         return int(number) if number.is_integer() and abs(number) < 2**63 else number
+    if isinstance(value, datetime.datetime):
+        # One format reads a wave's date as a date, and another as a time.
+        return str(value).removesuffix(" 00:00:00")
     text = squeeze(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
     signed = text.replace("\N{MINUS SIGN}", "-")
     if len(text) < 40 and _NUMBER.fullmatch(signed):

@@ -114,6 +114,8 @@ class DataOptions(Settings):
         Of a text file. The first two are taken from the file where it leaves no doubt.
     header
         The line of a text file, or the row of a sheet, that holds the column names, counted from 1.
+    skip
+        The number of rows between that header and the data, such as the wording of the questions.
     sheet
         Of a workbook with several.
     object
@@ -132,6 +134,7 @@ class DataOptions(Settings):
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     header: pydantic.PositiveInt | None = None
+    skip: pydantic.NonNegativeInt | None = None
     sheet: str | None = None
     object: str | None = None
     catalog: str | None = None

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
 from latentsurvey.data.codebook import FrameColumns, to_frame
+from latentsurvey.data.files import unpacked
 from latentsurvey.data.options import DataOptions
 
 
@@ -49,11 +51,29 @@ def from_arrow(table: pa.Table) -> Table:
     return Table(table.column_names, lambda names: arrow_frame(table.select(names)))
 
 
+def from_polars(lazy: Any, polars: ModuleType) -> Table:
+    header = lazy.collect_schema().names()
+
+    def read(names: Sequence[str]) -> pd.DataFrame:
+        # By position, since Polars takes some names for patterns.
+        return arrow_frame(
+            lazy.select(polars.nth([header.index(name) for name in names])).collect().to_arrow()
+        )
+
+    return Table(header, read)
+
+
 def read_parquet(path: Path, options: DataOptions) -> Table:
     from pyarrow import parquet
 
+    source = unpacked(path)
+
+    def opened() -> parquet.ParquetFile:
+        return parquet.ParquetFile(pa.BufferReader(source) if isinstance(source, bytes) else source)
+
     def read(names: Sequence[str]) -> pd.DataFrame:
-        with parquet.ParquetFile(path) as file:
+        with opened() as file:
             return arrow_frame(file.read(columns=list(names)))
 
-    return Table(parquet.read_schema(path).names, read)
+    with opened() as file:
+        return Table(file.schema_arrow.names, read)

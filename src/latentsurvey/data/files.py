@@ -1,0 +1,79 @@
+"""Which reader a file needs, opening compressed files, and importing the optional readers."""
+
+import importlib
+import lzma
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from latentsurvey.errors import InputError
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": None, ".zip": None}
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix that names the format: ``.csv`` for ``survey.CSV.gz``."""
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            return Path(_only_member(path, archive)).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
+
+
+def _only_member(path: Path, archive: zipfile.ZipFile) -> str:
+    names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+    if len(names) != 1:
+        raise InputError(f"{path} holds {len(names)} files. Unpack it, and give the one with the data.")
+    return names[0]
+
+
+def open_bytes(path: Path) -> pa.NativeFile:
+    """A stream of the file's content, decompressed."""
+    suffix = path.suffix.lower()
+    if suffix == ".xz":
+        return pa.BufferReader(lzma.decompress(path.read_bytes()))
+    if suffix == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            return pa.BufferReader(archive.read(_only_member(path, archive)))
+    return pa.input_stream(str(path), compression=_COMPRESSIONS.get(suffix))
+
+
+def unpacked(path: Path) -> Path | bytes:
+    """For readers that must seek: the path itself, or the content of a compressed file."""
+    if path.suffix.lower() not in _COMPRESSIONS:
+        return path
+    with open_bytes(path) as stream:
+        return stream.read()
+
+
+def optional_reader(module: str, extra: str, path: Path) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(f"Reading {path.name} needs an extra: pip install 'latentsurvey[{extra}]'") from None
+
+
+def wrong_encoding(path: Path, encoding: str | None) -> InputError:
+    return InputError(
+        f"{path} holds text that is not {encoding or 'UTF-8'}. Set `encoding`: Windows programs in "
+        'western Europe and the Americas write "cp1252", and Excel\'s Unicode text is "utf-16".'
+    )
+
+
+@contextmanager
+def reading(path: Path, encoding: str | None) -> Iterator[None]:
+    """Turn a reader's failure into a message. Each library raises errors of its own on a damaged file."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except UnicodeError:
+        raise wrong_encoding(path, encoding) from None
+    except Exception as error:
+        raise InputError(
+            f"Cannot read {path}: {str(error)[:300] or type(error).__name__}. "
+            "It may be damaged, or not in the format that its name says."
+        ) from error

@@ -1,0 +1,158 @@
+"""Building indicators from the data's columns. The rules are plain data, and nothing is evaluated."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from latentsurvey.data.answers import Answer, Answers, check_missing_outside, keys
+from latentsurvey.data.categories import described
+from latentsurvey.data.codebook import Column, FrameColumns, Notes, to_frame
+from latentsurvey.data.columns import Header, UnknownColumnError
+from latentsurvey.data.labels import Label, key, listing, natural
+from latentsurvey.data.numbers import check_missing_outside_numbers, numbers
+from latentsurvey.data.options import AnswerKey, AnyOf, Cut, DataOptions, Indicator, Recode
+from latentsurvey.data.tables import Table
+from latentsurvey.errors import InputError
+
+_NO_YES = Notes(value_labels={0: "No", 1: "Yes"}, built=True)
+
+
+def with_indicators(table: Table, options: DataOptions) -> Table:
+    """The table with its indicators: each replaces the column of its name, or else comes last."""
+    header = Header(table.header)
+    # By column: the rule, and the names that it sees, which are the data's and the earlier indicators'.
+    steps: list[tuple[str, Indicator, Header]] = []
+    for name, rule in options.indicators.items():
+        known = name in header
+        steps.append((header.names[header.place(name)] if known else name, rule, header))
+        header = header if known else Header([*header.names, name])
+
+    def read(names: Sequence[str]) -> pd.DataFrame:
+        # Going backwards, an indicator that is wanted gives way to its sources; the rest are never built.
+        wanted, plan = dict.fromkeys(names), []
+        for name, rule, seen in reversed(steps):
+            if name in wanted:
+                del wanted[name]
+                sources = _sources(name, rule, seen)
+                wanted |= dict.fromkeys(sources)
+                plan.append((name, rule, sources))
+        frame = table.read(list(wanted))
+        read_columns = FrameColumns(frame)
+        columns = {name: read_columns[name] for name in wanted}
+        for name, rule, sources in reversed(plan):
+            columns[name] = _build(name, rule, [columns[source] for source in sources], options.missing)
+        return to_frame({name: columns[name] for name in names}, frame.index)
+
+    return Table(header.names, read, table.hint)
+
+
+def _sources(name: str, rule: Indicator, header: Header) -> list[str]:
+    try:
+        if isinstance(rule, AnyOf):
+            parts = [rule.any_of] if isinstance(rule.any_of, str) else rule.any_of
+            return [source for part in parts for source in header.expand(part)]
+        return [header.names[header.place(rule.column)]]
+    except UnknownColumnError as error:
+        raise UnknownColumnError(f"{error} Indicator {name!r} is built from it.") from None
+
+
+def _build(name: str, rule: Indicator, sources: Sequence[Column], shared: Sequence[Label]) -> Column:
+    try:
+        if isinstance(rule, AnyOf):
+            return _any_of(name, rule, sources, shared)
+        if isinstance(rule, Recode):
+            return _recode(name, rule, sources[0], shared)
+        if isinstance(rule, Cut):
+            return _cut(name, rule, sources[0], shared)
+        return _score(name, rule, sources[0], shared)
+    except InputError as error:
+        raise InputError(f"Indicator {name!r}: {error}") from None
+
+
+def _missing(rule: Indicator, source: Column, shared: Sequence[Label]) -> tuple[list[Label], list[Label]]:
+    """All that means no answer in the source, and the part of it that comes from the data's `missing`."""
+    inherited = [] if rule.missing is not None or source.notes.built else list(shared)
+    return [*(rule.missing or inherited), *source.notes.missing], inherited
+
+
+def _zero_one(name: str, codes: NDArray[Any], notes: Notes) -> Column:
+    return Column(name, pd.Series(pd.arrays.IntegerArray(codes.astype(np.int8), codes < 0)), notes)
+
+
+def _unlisted(source: Column, answers: Sequence[Answer], remedy: str) -> InputError:
+    shown = described(sorted(answers, key=lambda answer: natural(answer.code)))
+    return InputError(f"column {source.name!r} holds {shown}. {remedy}")
+
+
+def _recode(name: str, rule: Recode, source: Column, shared: Sequence[Label]) -> Column:
+    """An entry wins over `missing`, so that a code for a skipped question can be recoded to No."""
+    missing, inherited = _missing(rule, source, shared)
+    table = {key(old): new for old, new in rule.recode.items()}
+    targets = {key(new): new for new in [*table.values(), rule.otherwise] if new is not None}
+    place = {target: at for at, target in enumerate(targets)}
+    answers, skipped = Answers(source, keep=table.keys() - {""}), keys(missing)
+    results, unlisted = [], []
+    for answer in (one for one in answers.all if one.occurs):
+        if (entry := answer.entry(table)) is not None:
+            results.append((answer, place[key(table[entry])]))
+        elif answer.among(skipped):
+            results.append((answer, -2))
+        else:
+            unlisted.append(answer)
+    if unlisted and rule.otherwise is None:
+        raise _unlisted(source, unlisted, "Add these to `recode` or to `missing`, or set `otherwise`.")
+    if rule.otherwise is not None:
+        others = [one.code for one in answers.all if one.occurs and not one.among(skipped)]
+        check_missing_outside(source.name, [code for code in inherited if key(code) not in table], others)
+        results += [(answer, place[key(rule.otherwise)]) for answer in unlisted]
+    codes = answers.spread(results, np.int32)
+    if "" in table:
+        codes = np.where(codes == -1, place[key(table[""])], codes)
+    values = pd.Categorical.from_codes(np.maximum(codes, -1), pd.Index(list(targets.values()), dtype=object))
+    return Column(name, pd.Series(values), Notes(built=True))
+
+
+def _score(name: str, rule: AnswerKey, source: Column, shared: Sequence[Label]) -> Column:
+    missing, inherited = _missing(rule, source, shared)
+    right, skipped = keys(rule.key), keys(missing)
+    if both := right & skipped:
+        raise InputError(f"its `key` {listing(both)} is also a code for no answer.")
+    answers = Answers(source, keep=right)
+    given = [answer for answer in answers.all if answer.occurs and not answer.among(skipped)]
+    check_missing_outside(source.name, inherited, (answer.code for answer in given))
+    # A key in letters against answers in numbers, or the reverse, would mark everybody wrong.
+    kinds = {isinstance(key(spelling), str) for one in given for spelling in (one.code, one.shown)}
+    if given and not kinds & {isinstance(answer, str) for answer in right}:
+        raise _unlisted(source, given, f"Write the `key` ({listing(rule.key)}) as the answers are written.")
+    return _zero_one(name, answers.spread((one, int(one.among(right))) for one in given), Notes(built=True))
+
+
+def _cut(name: str, rule: Cut, source: Column, shared: Sequence[Label]) -> Column:
+    missing, inherited = _missing(rule, source, shared)
+    values = numbers(source, missing)
+    check_missing_outside_numbers(source.name, inherited, values)
+    # A single-precision 0.7 is below the double-precision 0.7.
+    single = source.series.dtype.kind == "f" and source.series.dtype.itemsize == 4  # type: ignore[union-attr]
+    cut = float(np.float32(rule.cut)) if single else rule.cut
+    return _zero_one(name, np.where(np.isnan(values), -1, values >= cut), _NO_YES)
+
+
+def _any_of(name: str, rule: AnyOf, sources: Sequence[Column], shared: Sequence[Label]) -> Column:
+    table = dict.fromkeys(keys(rule.no), 0) | dict.fromkeys(keys(rule.yes), 1)
+    # Value labels come first: where 1 is labelled No, the default `yes` must not make it Yes.
+    words = {entry: result for entry, result in table.items() if isinstance(entry, str)}
+    parts = []
+    for source in sources:
+        answers, skipped = Answers(source, keep=table), keys(_missing(rule, source, shared)[0])
+        found = [
+            (one, words.get(key(one.shown), table.get(key(one.code)))) for one in answers.all if one.occurs
+        ]
+        if unlisted := [one for one, result in found if result is None and not one.among(skipped)]:
+            remedy = f"List these in `yes` ({listing(rule.yes)}), `no` ({listing(rule.no)}) or `missing`."
+            raise _unlisted(source, unlisted, remedy)
+        parts.append(answers.spread((one, result) for one, result in found if result is not None))
+    # With -1 for no answer, 0 for No and 1 for Yes: any Yes settles it, and otherwise any gap leaves it open.
+    return _zero_one(name, np.where(np.max(parts, axis=0) == 1, 1, np.min(parts, axis=0)), _NO_YES)

@@ -1,0 +1,105 @@
+"""R's ``.rds`` and ``.rda`` files, through rdata, which parses them without running any R."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latentsurvey.data.codebook import Column, Notes, declared_notes, to_frame
+from latentsurvey.data.files import format_suffix, open_bytes, optional_reader, wrong_encoding
+from latentsurvey.data.labels import listing
+from latentsurvey.data.options import DataOptions
+from latentsurvey.data.tables import Table
+from latentsurvey.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Object:
+    """An R object with its attributes, which rdata's own conversion drops along with value labels."""
+
+    value: Any
+    attributes: Mapping[str, Any]
+
+    def inherits(self, name: str) -> bool:
+        return name in self.attributes["class"]
+
+
+_CLASSES = dict.fromkeys(["data.frame", "factor", "haven_labelled", "labelled", "Date"], _Object)
+
+
+def read_r(path: Path, options: DataOptions) -> Table:
+    rdata = optional_reader("rdata", "r", path)
+    single = format_suffix(path) == ".rds"
+    with open_bytes(path) as stream, warnings.catch_warnings():
+        # rdata warns of every R class that it does not know, such as a tibble's.
+        warnings.simplefilter("ignore")
+        parsed = rdata.parser.parse_data(stream.read(), extension=".rds" if single else ".rda")
+        encoding = options.encoding or parsed.extra.encoding or "utf-8"
+        content = rdata.conversion.convert(parsed, _CLASSES, default_encoding=encoding)
+    columns = _data_frame(
+        path, {path.stem: content} if single else content, None if single else options.object
+    )
+
+    def read(names: Sequence[str]) -> pd.DataFrame:
+        chosen = {name: _column(name, columns[name]) for name in names}
+        for column in chosen.values():
+            # rdata hands back as bytes what it cannot decode.
+            if column.series.dtype.kind == "O" and any(isinstance(v, bytes) for v in column.series.unique()):
+                raise wrong_encoding(path, options.encoding)
+        return to_frame(chosen, pd.RangeIndex(len(chosen[names[0]].series)))
+
+    return Table(list(columns), read)
+
+
+def _data_frame(path: Path, objects: Mapping[str, Any], wanted: str | None) -> dict[str, Any]:
+    frames = {
+        str(name): one.value
+        for name, one in objects.items()
+        if isinstance(one, _Object) and one.inherits("data.frame")
+    }
+    if not frames:
+        raise InputError(f"{path} holds no data frame. In R, save as.data.frame() of the data.")
+    if wanted not in frames and (wanted is not None or len(frames) > 1):
+        raise InputError(f"{path} holds the data frames {listing(frames)}. Set `object` to one of them.")
+    return {str(name): column for name, column in frames[wanted or next(iter(frames))].items()}
+
+
+def _series(name: str, vector: Any) -> "pd.Series[Any]":
+    if isinstance(vector, list | dict) or np.ndim(vector) != 1:
+        raise InputError(f"Column {name!r} holds lists or tables, not one answer in each cell.")
+    return pd.Series(np.asarray(vector)).mask(np.ma.getmaskarray(vector))
+
+
+def _column(name: str, vector: Any) -> Column:
+    if not isinstance(vector, _Object):
+        return Column(name, _series(name, vector))
+    series, attributes = _series(name, vector.value), vector.attributes
+    if vector.inherits("factor"):
+        levels = pd.Index(attributes["levels"].tolist())
+        codes = series.fillna(0).to_numpy(dtype=np.int64) - 1
+        # addNA() makes NA a level of its own, which a pandas categorical cannot have.
+        values = levels.array.take(codes, allow_fill=True)
+        factor = pd.Categorical(values, levels.dropna(), ordered=vector.inherits("ordered"))
+        return Column(name, pd.Series(factor))
+    if vector.inherits("Date"):
+        return Column(name, pd.to_datetime(series, unit="D"))
+    return Column(name, series, _notes(series, attributes))
+
+
+def _notes(series: "pd.Series[Any]", attributes: Mapping[str, Any]) -> Notes:
+    """What haven keeps of an SPSS or Stata file's codebook."""
+    labels = attributes.get("labels")
+    named = {} if labels is None else dict(zip(np.asarray(labels).tolist(), _names(labels), strict=False))
+    ranges = [(code, code) for code in np.asarray(attributes.get("na_values", [])).tolist()]
+    if "na_range" in attributes:
+        ranges.append(tuple(np.asarray(attributes["na_range"]).tolist()))
+    return declared_notes(series, {code: text for code, text in named.items() if pd.notna(code)}, ranges)
+
+
+def _names(vector: Any) -> list[str]:
+    """rdata gives a named vector of numbers as an xarray array, and drops the names of a vector of text."""
+    return [] if isinstance(vector, np.ndarray) else vector.coords[vector.dims[0]].values.tolist()

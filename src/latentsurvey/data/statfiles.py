@@ -1,0 +1,62 @@
+"""SPSS, Stata and SAS files, through pyreadstat."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from latentsurvey.data.codebook import Column, Notes, declared_notes, to_frame
+from latentsurvey.data.files import format_suffix, optional_reader, unpacked
+from latentsurvey.data.options import DataOptions
+from latentsurvey.data.tables import Table
+from latentsurvey.errors import InputError
+
+READERS = {
+    ".sav": "read_sav",
+    ".zsav": "read_sav",
+    ".dta": "read_dta",
+    ".sas7bdat": "read_sas7bdat",
+    ".xpt": "read_xport",
+}
+
+
+def read_statfile(path: Path, options: DataOptions) -> Table:
+    pyreadstat = optional_reader("pyreadstat", "stats", path)
+    reader = READERS[format_suffix(path)]
+    source = unpacked(path)
+    # Asked for user-missing values, the SPSS reader gives the codes and their ranges. The others would
+    # put the letters of tagged missing values among the numbers, and give NaN if not asked.
+    settings = {"encoding": options.encoding} | ({"user_missing": True} if reader == "read_sav" else {})
+
+    def parse(**request: Any) -> Any:
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        return getattr(pyreadstat, reader)(file, **settings, **request)
+
+    formats: Mapping[str, Any] = {}
+    if options.catalog is not None:
+        catalog = path.parent / options.catalog
+        if not catalog.is_file():
+            raise InputError(f"There is no `catalog` file {catalog}.")
+        formats = pyreadstat.read_sas7bcat(catalog, encoding=options.encoding)[1].value_labels
+
+    def read(names: Sequence[str]) -> pd.DataFrame:
+        frame, meta = parse(usecols=list(names))
+        columns = {}
+        for name in names:
+            labels = meta.variable_value_labels.get(name) or formats.get(meta.variable_to_label.get(name), {})
+            columns[name] = Column(name, frame[name], _notes(name, frame[name], labels, meta))
+        return to_frame(columns, frame.index)
+
+    return Table(parse(metadataonly=True)[1].column_names, read)
+
+
+def _notes(name: str, series: "pd.Series[Any]", labels: Mapping[Any, str], meta: Any) -> Notes:
+    tags = []
+    if meta.readstat_variable_types[name] != "string":
+        # A letter among a numeric column's labels is a tagged missing value, which exports write as ".a".
+        labels = {f".{code}" if isinstance(code, str) else code: text for code, text in labels.items()}
+        tags = [code for code in labels if isinstance(code, str)]
+    ranges = [(bounds["lo"], bounds["hi"]) for bounds in meta.missing_ranges.get(name, [])]
+    return declared_notes(series, labels, [*((tag, tag) for tag in tags), *ranges])
