@@ -143,7 +143,7 @@ def _cut(name: str, rule: Cut, source: Column, shared: Sequence[Label]) -> Colum
 def _any_of(name: str, rule: AnyOf, sources: Sequence[Column], shared: Sequence[Label]) -> Column:
     table = dict.fromkeys(keys(rule.no), 0) | dict.fromkeys(keys(rule.yes), 1)
     # Value labels come first: where 1 is labelled No, the default `yes` must not make it Yes.
-    words = {entry: result for entry, result in table.items() if isinstance(entry, str)}
+    words: dict[Label, int] = {entry: result for entry, result in table.items() if isinstance(entry, str)}
     parts = []
     for source in sources:
         answers, skipped = Answers(source, keep=table), keys(_missing(rule, source, shared)[0])

@@ -12,12 +12,13 @@ Label: TypeAlias = str | int | float | bool
 
 # An exponent needs a sign or a point before it, so that an id such as 12E3 stays text.
 _NUMBER = re.compile(r"[+-]?(\d+(e[+-]\d{1,2})?|(\d+\.\d*|\.\d+)(e[+-]?\d{1,2})?)", re.ASCII | re.IGNORECASE)
+_INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{BYTE ORDER MARK}"))
 _BOOLEANS = {"true": True, "false": False}
 
 
 def squeeze(text: str) -> str:
     """Text without stray spaces, and with accents in one Unicode form."""
-    return unicodedata.normalize("NFC", " ".join(text.split()))
+    return unicodedata.normalize("NFC", " ".join(text.translate(_INVISIBLE).split()))
 
 
 def fold(text: str) -> str:

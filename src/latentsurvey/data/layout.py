@@ -18,7 +18,8 @@ from latentsurvey.errors import InputError
 
 # The comma comes last, and so loses a tie: it may be the decimal mark in a file that uses another.
 _SEPARATORS = "\t;|,"
-_TOTAL = re.compile(r"(grand )?(totals?|sum)\W*")
+_FOOTER = re.compile(r"(grand )?(totals?|sum)\W*|(source|note)s?:.*")
+_FOOTER_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -130,30 +131,31 @@ def _lone_text(series: "pd.Series[Any]", row: int) -> bool:
     return isinstance(cell, str) and isinstance(plain(cell), str) and (series == cell).sum() == 1
 
 
-def check_all_rows_are_data(path: Path, frame: pd.DataFrame) -> None:
-    """Refuse a second header, a total or a footnote, which a nominal item would take for an answer."""
-    columns = [series for _, series in frame.items()]
-    texts = [series for series in columns if series.dtype.kind in "OU"]
-    if len(frame) < 3 or len(columns) < 2 or not texts:
-        return
-    if len(texts) == len(columns):
-        # With few rows, a real first row may well be unlike all the others.
-        if len(frame) > 20 and all(_lone_text(series, 0) for series in texts):
+def check_all_rows_are_data(
+    path: Path, frame: pd.DataFrame, first_column: "pd.Series[Any]", options: DataOptions
+) -> None:
+    """Refuse a second header, a total or a footnote, which an item could take for an answer.
+
+    `first_column` is the file's, whether or not the model uses it, since totals are named there.
+    """
+    texts = [series for _, series in frame.items() if series.dtype.kind in "OU"]
+    # With few rows, a real first row may well be unlike all the others.
+    if len(texts) > 1 and len(frame) > 20 and options.skip is None:
+        top = frame.iloc[0].dropna()
+        if len(top) > 1 and all(_lone_text(frame[name], 0) for name in top.index):
             raise InputError(
-                f"The first row under the header of {path} ({listing(frame.iloc[0], 3)}) looks like more "
-                "header. Set `skip` to the number of such rows."
+                f"The first row under the header of {path} ({listing(top, 3)}) looks like more header. "
+                "Set `skip` to the number of such rows, or to 0 if it is data."
             )
+    if len(texts) == frame.shape[1] > 1 and len(frame) > 2:
         named = np.array([series.isin([series.name]) for series in texts])
         if named.any() and (named == named[0]).all():
             raise InputError(
                 f"{path} repeats its header in row {named[0].argmax() + 1} of the data. Delete it."
             )
-    last = frame.iloc[-1].dropna()
-    for series in texts:
-        if _lone_text(series, -1):
-            cell = series.iloc[-1]
-            sentence = len(last) == 1 and len(columns) > 2 and series is columns[0] and " " in cell.strip()
-            if sentence or _TOTAL.fullmatch(fold(cell)):
-                raise InputError(
-                    f"The last row of {path} ({cell!r}) is a total or a note, not data. Delete it."
-                )
+    for series in [first_column, *texts]:
+        end = [cell for cell in series.tail(_FOOTER_ROWS) if isinstance(cell, str) and cell.strip()]
+        if end and len(frame) > 2 and _FOOTER.fullmatch(fold(end[-1])) and (series == end[-1]).sum() == 1:
+            raise InputError(
+                f"{path} ends in a total or a note ({end[-1][:80]!r}), not in data. Delete that row."
+            )

@@ -1,5 +1,7 @@
 """R's ``.rds`` and ``.rda`` files, through rdata, which parses them without running any R."""
 
+import re
+import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import pandas as pd
 
 from latentsurvey.data.codebook import Column, Notes, declared_notes, to_frame
 from latentsurvey.data.files import format_suffix, open_bytes, optional_reader, wrong_encoding
-from latentsurvey.data.labels import listing
+from latentsurvey.data.labels import fold, label, listing, plain
 from latentsurvey.data.options import DataOptions
 from latentsurvey.data.tables import Table
 from latentsurvey.errors import InputError
@@ -80,6 +82,10 @@ def _column(name: str, vector: Any) -> Column:
     series, attributes = _series(name, vector.value), vector.attributes
     if vector.inherits("factor"):
         levels = pd.Index(attributes["levels"].tolist())
+        if not vector.inherits("ordered") and _arranged(levels.tolist()):
+            return Column(
+                name, series.where(series > 0), Notes({at + 1: label(text) for at, text in enumerate(levels)})
+            )
         codes = series.fillna(0).to_numpy(dtype=np.int64) - 1
         # addNA() makes NA a level of its own, which a pandas categorical cannot have.
         values = levels.array.take(codes, allow_fill=True)
@@ -88,6 +94,25 @@ def _column(name: str, vector: Any) -> Column:
     if vector.inherits("Date"):
         return Column(name, pd.to_datetime(series, unit="D"))
     return Column(name, series, _notes(series, attributes))
+
+
+def _arranged(levels: Sequence[Any]) -> bool:
+    """Whether somebody put these words in order, which makes them value labels.
+
+    Left to itself R sorts a factor's levels by the locale's alphabet, and that says nothing of a scale.
+    """
+    if not all(isinstance(level, str) and isinstance(plain(level), str) for level in levels):
+        return False
+    bare = [
+        unicodedata.normalize("NFD", level).encode("ascii", "ignore").decode().lower() for level in levels
+    ]
+    spellings = [
+        list(levels),
+        [fold(level) for level in levels],
+        bare,
+        [re.sub(r"\W", "", one) for one in bare],
+    ]
+    return all(spelled != sorted(spelled) for spelled in spellings)
 
 
 def _notes(series: "pd.Series[Any]", attributes: Mapping[str, Any]) -> Notes:

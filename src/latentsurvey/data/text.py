@@ -37,7 +37,7 @@ class _TextFile:
         self.path, self.options = path, options
         with io.TextIOWrapper(open_bytes(path), encoding=options.encoding or "utf-8") as text:
             lines = list(itertools.islice(text, _PREVIEW_LINES + (options.header or 0) + (options.skip or 0)))
-        if any("\0" in line for line in lines):
+        if lines and "\0" in lines[0]:
             raise wrong_encoding(path, options.encoding)
         lines[:1] = [line.removeprefix("\N{BYTE ORDER MARK}") for line in lines[:1]]
         self.layout = layout.text_layout(path, lines, options)
@@ -49,7 +49,8 @@ class _TextFile:
     def read(self, names: Sequence[str]) -> pd.DataFrame:
         places = {name: str(self.layout.names.index(name)) for name in names}
         convert = csv.ConvertOptions(
-            include_columns=list(dict.fromkeys([*places.values(), self._places[-1]])),
+            # The outer columns show a row of totals and an unclosed quote.
+            include_columns=list(dict.fromkeys([*places.values(), self._places[0], self._places[-1]])),
             # Other markers may be answers ("None", "N/A"), which only the coding can tell.
             null_values=["", "NA"],
             decimal_point=self.options.decimal or ("," if self.layout.separator == ";" else "."),
@@ -58,7 +59,8 @@ class _TextFile:
         self._check_quotes_closed(table[self._places[-1]])
         frame = arrow_frame(pa.table({name: self._tidy(name, table[at]) for name, at in places.items()}))
         frame = layout.without_padding(frame, self.options, self._bare_rows)
-        layout.check_all_rows_are_data(self.path, frame)
+        first = pd.Series(pd.arrays.ArrowExtensionArray(table[self._places[0]]))
+        layout.check_all_rows_are_data(self.path, frame, first, self.options)
         return frame
 
     def _settings(self, ragged: list[Any], threads: bool) -> dict[str, Any]:
