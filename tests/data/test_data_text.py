@@ -160,5 +160,11 @@ def test_broken_files_are_refused(read, content, message):
         read(content)
 
 
+def test_text_with_many_distinct_values(read):
+    frame = read("id,pay\n" + "".join(f'r{n},"{n},5"\n' for n in range(3000)), decimal=",")
+    assert frame["id"].tolist() == [f"r{n}" for n in range(3000)]
+    assert frame["pay"].iloc[-1] == 2999.5
+
+
 def test_line_breaks_in_comments(read):
     assert read('a,note\n1,"two\nlines, here"\n2,\n', columns=["a"])["a"].tolist() == [1, 2]

@@ -18,6 +18,7 @@ from latentsurvey.data.decimals import standard_numbers
 from latentsurvey.data.files import open_bytes, wrong_encoding
 from latentsurvey.data.options import DataOptions
 from latentsurvey.data.tables import Table, arrow_frame
+from latentsurvey.data.tally import Tally
 from latentsurvey.errors import InputError
 
 _PREVIEW_LINES = 200
@@ -30,6 +31,10 @@ def read_text(path: Path, options: DataOptions) -> Table:
         f"{file.layout.separator!r}; if that is wrong, set `header` or `separator`."
     )
     return Table(file.layout.names, file.read, hint)
+
+
+def _value_type(column: pa.ChunkedArray) -> pa.DataType:
+    return column.type.value_type if pa.types.is_dictionary(column.type) else column.type
 
 
 class _TextFile:
@@ -53,13 +58,16 @@ class _TextFile:
             include_columns=list(dict.fromkeys([*places.values(), self._places[0], self._places[-1]])),
             # Other markers may be answers ("None", "N/A"), which only the coding can tell.
             null_values=["", "NA"],
+            # The parser's threads find a text column's distinct values far sooner than we could afterwards.
+            auto_dict_encode=True,
+            auto_dict_max_cardinality=1000,
             decimal_point=self.options.decimal or ("," if self.layout.separator == ";" else "."),
         )
         table = self._parse(convert)
         self._check_quotes_closed(table[self._places[-1]])
-        frame = arrow_frame(pa.table({name: self._tidy(name, table[at]) for name, at in places.items()}))
+        frame = pd.DataFrame({name: self._tidy(name, table[at]) for name, at in places.items()}, copy=False)
         frame = layout.without_padding(frame, self.options, self._bare_rows)
-        first = pd.Series(pd.arrays.ArrowExtensionArray(table[self._places[0]]))
+        first = arrow_frame(table.select([self._places[0]])).iloc[:, 0]
         layout.check_all_rows_are_data(self.path, frame, first, self.options)
         return frame
 
@@ -113,8 +121,9 @@ class _TextFile:
 
     def _check_quotes_closed(self, last: pa.ChunkedArray) -> None:
         """An open quote in the last column swallows the rows below it without upsetting the parser."""
-        if not pa.types.is_string(last.type):
+        if not pa.types.is_string(_value_type(last)):
             return
+        last = last.cast(pa.string())
         separators = len(self._places) - 1
         for cell in last.filter(pc.match_substring(last, "\n")).to_pylist():
             first, *below = cell.splitlines()
@@ -126,16 +135,20 @@ class _TextFile:
                     f"swallows the {len(rest):,} rows below. Close it or delete it."
                 )
 
-    def _tidy(self, name: str, column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
+    def _tidy(self, name: str, column: pa.ChunkedArray) -> Any:
         """A text column without padding, with nulls for blanks and with its numbers in standard form."""
-        if pa.types.is_binary(column.type):
+        if pa.types.is_binary(_value_type(column)):
             raise wrong_encoding(self.path, self.options.encoding)
-        if not pa.types.is_string(column.type):
-            return column
-        encoded = column.cast(pa.large_string()).combine_chunks().dictionary_encode()
+        if not pa.types.is_string(_value_type(column)):
+            return pd.arrays.ArrowExtensionArray(column)
+        encoded = column.dictionary_encode().combine_chunks()
         # The parser sees no quotes in a cell that begins with a space.
         texts = pc.replace_substring_regex(encoded.dictionary, r'^\s+"(.*)"\s*$', r"\1")
         texts = pc.utf8_trim_whitespace(texts)
         texts = standard_numbers(name, texts, self.layout.separator, self.options.decimal)
         tidied = pc.if_else(pc.equal(texts, ""), None, texts).dictionary_encode()
-        return pa.DictionaryArray.from_arrays(tidied.indices.take(encoded.indices), tidied.dictionary)
+        # In NumPy and on narrow codes, this is several times quicker than Arrow's take and its conversion.
+        dtype = np.int8 if len(texts) < 128 else np.int32
+        spellings = Tally(range(len(texts)), encoded.indices.to_numpy().astype(dtype))
+        codes = spellings.spread(tidied.indices.fill_null(-1).to_pylist(), dtype)
+        return pd.Categorical.from_codes(codes, pd.Index(tidied.dictionary.to_pylist()), validate=False)
