@@ -1,1 +1,47 @@
 """Latent trait and latent class models of survey measurement."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from latentsurvey.data.options import AnswerKey as AnswerKey
+    from latentsurvey.data.options import AnyOf as AnyOf
+    from latentsurvey.data.options import Cut as Cut
+    from latentsurvey.data.options import Long as Long
+    from latentsurvey.data.options import Recode as Recode
+    from latentsurvey.errors import ConvergenceWarning as ConvergenceWarning
+    from latentsurvey.errors import InputError as InputError
+    from latentsurvey.examples import example as example
+    from latentsurvey.items.binary import Binary as Binary
+    from latentsurvey.items.continuous import Continuous as Continuous
+    from latentsurvey.items.nominal import Nominal as Nominal
+    from latentsurvey.models.item_response import ItemResponse as ItemResponse
+    from latentsurvey.models.latent_class import LatentClass as LatentClass
+    from latentsurvey.models.registry import load as load
+    from latentsurvey.program.priors import Priors as Priors
+    from latentsurvey.results.fit import Fit as Fit
+
+# Names are imported on first use, so that `latentsurvey --help` does not wait for torch.
+_HOMES = {
+    "data.options": ["AnswerKey", "AnyOf", "Cut", "Long", "Recode"],
+    "errors": ["ConvergenceWarning", "InputError"],
+    "examples": ["example"],
+    "items": ["Binary", "Continuous", "Nominal"],
+    "models.registry": ["Fit", "ItemResponse", "LatentClass", "load"],
+    "program.priors": ["Priors"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    if name == "__all__":
+        return __dir__()
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(name for names in _HOMES.values() for name in names)

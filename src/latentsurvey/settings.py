@@ -1,8 +1,8 @@
 """The base of everything that a user can set, so that Python and a config share one validation."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 import pydantic
 
@@ -14,6 +14,13 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_folded = {name.casefold(): name for name in known}
     near = difflib.get_close_matches(word.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[near[0]]!r}?" if near else ""
+
+
+def require_known(keys: Iterable[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            hint = suggestion(key, known) or f" The keys here are {', '.join(known)}."
+            raise InputError(f"Unknown key {key!r}.{hint}")
 
 
 def _describe(error: pydantic.ValidationError) -> str:
@@ -36,11 +43,19 @@ class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     def __init__(self, /, **settings: Any) -> None:
-        fields = type(self).model_fields
-        for key in settings.keys() - fields.keys():
-            hint = suggestion(key, fields) or f" The keys here are {', '.join(fields)}."
-            raise InputError(f"Unknown key {key!r}.{hint}")
+        require_known(settings, type(self).model_fields)
         try:
             super().__init__(**settings)
         except pydantic.ValidationError as error:
             raise InputError(_describe(error)) from None
+
+
+A = TypeVar("A", bound=Settings)
+B = TypeVar("B", bound=Settings)
+
+
+def split_settings(settings: Mapping[str, Any], first: type[A], second: type[B]) -> tuple[A, B]:
+    """Share keyword arguments out between two kinds of settings."""
+    require_known(settings, [*first.model_fields, *second.model_fields])
+    own = {key: value for key, value in settings.items() if key in first.model_fields}
+    return first(**own), second(**{key: value for key, value in settings.items() if key not in own})

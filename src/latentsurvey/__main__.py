@@ -1,0 +1,3 @@
+from latentsurvey.cli import app
+
+app(prog_name="latentsurvey")

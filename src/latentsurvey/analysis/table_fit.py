@@ -1,0 +1,78 @@
+"""A class model against the saturated table of answers."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentsurvey.data.rows import Rows
+from latentsurvey.items.probabilities import group_of
+from latentsurvey.structure.classes import ClassProgram
+
+# With missing answers the saturated model needs EM over every way to complete every row. Beyond these
+# sizes the table is far too sparse for L² or X² to mean anything.
+MAX_CELLS, MAX_COMPLETIONS = 1_000_000, 500_000
+
+
+def _saturated(codes: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+    """The probability of each distinct row of `codes` (items, rows) under the best joint distribution."""
+    gaps = codes < 0
+    if not gaps.any():
+        return counts / counts.sum()
+    if np.where(gaps, sizes[:, None], 1).prod(0).sum() > MAX_COMPLETIONS:
+        return None
+    row, cell = np.arange(len(counts)), np.zeros(len(counts), np.int64)
+    for answers, size in zip(codes, sizes, strict=True):
+        ways = np.where(answers[row] < 0, size, 1)
+        which = np.arange(ways.sum()) - np.repeat(ways.cumsum() - ways, ways)
+        row = np.repeat(row, ways)
+        cell = np.repeat(cell, ways) * size + np.maximum(answers[row], 0) + which
+    cells, cell = np.unique(cell, return_inverse=True)
+    joint, before = np.full(len(cells), 1 / len(cells)), -np.inf
+    for _ in range(5000):
+        fitted = np.bincount(row, joint[cell])
+        height = counts @ np.log(fitted)
+        if height - before < 1e-6:
+            break
+        before = height
+        joint *= np.bincount(cell, (counts / fitted)[row]) / counts.sum()
+    return fitted
+
+
+def _free_cells(codes: np.ndarray, sizes: np.ndarray) -> int:
+    """The saturated model's parameters: the interactions among items that somebody answered together."""
+    answered = codes >= 0
+    if answered.all(0).any():
+        return math.prod(sizes.tolist()) - 1
+    seen = np.zeros((2,) * len(sizes), bool)
+    seen[tuple(answered.astype(np.intp))] = True
+    terms = np.ones((), np.int64)
+    for axis, size in enumerate(sizes):
+        seen = np.flip(np.logical_or.accumulate(np.flip(seen, axis), axis), axis)
+        terms = np.multiply.outer(terms, [1, size - 1])
+    return int(terms[seen].sum()) - 1
+
+
+def table_fit(program: ClassProgram, values: Tensor, rows: Rows) -> dict[str, float]:
+    """L², X² and their degrees of freedom, or nothing where the table is too large."""
+    all_sizes = np.array([len(item.labels) for item in program.coding.items])
+    if math.prod(all_sizes.tolist()) > MAX_CELLS:
+        return {}
+    rows = rows.to(torch.device("cpu")).distinct()
+    on_device = rows.to(values.device)
+    fitted = program.likelihood(values[None], on_device).log_prob(values, on_device).numpy(force=True)
+    group = group_of(rows).numpy()
+    l2, x2, df = 0.0, 0.0, -program.layout.parameters
+    for number in np.unique(group):
+        codes, counts = rows.codes.numpy()[:, group == number], rows.counts.numpy()[group == number]
+        asked = (codes >= 0).any(1)
+        saturated = _saturated(codes[asked], counts, all_sizes[asked])
+        if saturated is None:
+            return {}
+        log_ratio = np.log(saturated) - fitted[group == number]
+        l2 += 2 * counts @ log_ratio
+        # Pearson's sum, in a form that needs no empty cell and carries over to incomplete rows.
+        x2 += counts @ np.expm1(log_ratio)
+        df += _free_cells(codes[asked], all_sizes[asked])
+    return {"l2": max(0.0, float(l2)), "x2": max(0.0, float(x2)), "df": df}

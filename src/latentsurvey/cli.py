@@ -1,0 +1,139 @@
+"""The command line. Commands import what they need, so that `--help` does not wait for torch."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, ParamSpec
+
+import typer
+
+from latentsurvey.errors import InputError
+
+BAD_INPUT, NOT_CONVERGED = 2, 3
+
+app = typer.Typer(
+    help="What survey questions measure, and how wrongly.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+P = ParamSpec("P")
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Override a setting.")
+]
+Table = Annotated[Path, typer.Option(help="A new .csv or .parquet file.")]
+
+
+def command(function: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            function(*args, **kwargs)
+        except InputError as error:
+            typer.echo(f"Error: {error}", err=True)
+            raise typer.Exit(BAD_INPUT) from None
+
+    return app.command()(guarded)
+
+
+def _require_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} already exists. Remove it, or choose another --out.")
+
+
+@command
+def fit(
+    config: Annotated[Path, typer.Argument(help="A TOML config.")],
+    data: Annotated[Path | None, typer.Option(help="Fit this file and not the config's.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Fit the model in a config."""
+    from dataclasses import replace
+
+    from latentsurvey import runs
+    from latentsurvey.config import Config
+
+    settings = Config.read(config, overrides or [])
+    folder = out or runs.new_folder(config.stem)
+    result = runs.run(replace(settings, path=data or settings.path), folder)
+    typer.echo(f"{result}\n\nWritten to {folder}")
+    if not result.metrics["converged"]:
+        raise typer.Exit(NOT_CONVERGED)
+
+
+@command
+def demo(
+    out: Annotated[Path | None, typer.Option(help="By default a new folder under runs/.")] = None,
+) -> None:
+    """Fit both kinds of model to the bundled, simulated examples."""
+    from latentsurvey import examples, runs
+
+    folder = out or runs.new_folder("demo")
+    for name, about in examples.EXAMPLES.items():
+        typer.echo(f"== {about}\n")
+        fit(examples.FOLDER / f"{name}.toml", out=folder / name)
+        typer.echo()
+    typer.echo(f"To see how the fits went: tensorboard --logdir {folder}")
+
+
+@command
+def score(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or a saved fit.")],
+    data: Annotated[Path, typer.Argument(help="The respondents to score.")],
+    out: Table,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column, such as an id.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write each respondent's score or class probabilities, in the order of the data."""
+    from latentsurvey.config import reading_settings
+    from latentsurvey.models.registry import load
+    from latentsurvey.reporting.files import write_table
+
+    _require_new(out)
+    scores = load(run).scores(data, keep=keep or [], **reading_settings(overrides or []))
+    # Long data comes back under its respondents' ids.
+    write_table(scores.reset_index(drop=scores.index.name is None), out)
+    typer.echo(f"Scored {len(scores):,} rows into {out}")
+
+
+@command
+def simulate(
+    source: Annotated[Path, typer.Argument(help="A run's folder, or a config together with --parameters.")],
+    out: Table,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="Respondents. By default as many as were fitted.")
+    ] = None,
+    parameters: Annotated[
+        Path | None, typer.Option(help="A table with the columns parameter and estimate.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="A file that gives each row's group or interviewer.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
+) -> None:
+    """Write answers simulated from a fit or from given parameters."""
+    from latentsurvey.config import Config
+    from latentsurvey.data.options import DataOptions
+    from latentsurvey.data.source import load as read
+    from latentsurvey.models.registry import load
+    from latentsurvey.reporting.files import write_table
+
+    _require_new(out)
+    if rows and data:
+        raise InputError("Pass --rows or --data, not both.")
+    if parameters is None and source.suffix != ".toml":
+        answers = load(source).simulate(rows or data, seed=seed)
+    elif parameters is None or not (rows or data):
+        raise InputError("To simulate from a config, pass --parameters, and --rows or --data.")
+    else:
+        values = read(parameters, DataOptions(), lambda _: ["parameter", "estimate"])
+        answers = Config.read(source).model.simulate(values, rows or data, seed=seed)
+    write_table(answers, out)
+    typer.echo(f"Simulated {len(answers):,} respondents into {out}")

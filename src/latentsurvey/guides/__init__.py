@@ -1,0 +1,1 @@
+"""Variational families: the Gaussian over global parameters, and the factors of respondents."""

@@ -1,0 +1,26 @@
+"""The mean-field guide: every respondent has a factor of their own."""
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.rows import Rows
+from latentsurvey.guides.factors import Factor
+
+
+class FactorTable:
+    """A factor for each row, which moves only when the row is in a batch.
+
+    A row may be seen only a few times in a whole fit, too few for Adam, so each visit takes a full
+    natural-gradient step, which all but solves for the factor.
+    """
+
+    def __init__(self, factor: Factor, rows: Rows) -> None:
+        self.factor = factor
+        self.parameters = torch.zeros(factor.size, len(rows), dtype=torch.float32, device=rows.counts.device)
+
+    @torch.no_grad()
+    def visit(self, values: Tensor, rows: Rows, index: Tensor) -> Tensor:
+        """Update and return the factors of `rows`, which are at `index`, under the draws `values`."""
+        improved = self.factor.improve(values.detach(), rows, self.parameters[:, index])
+        self.parameters[:, index] = improved
+        return improved

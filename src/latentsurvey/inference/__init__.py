@@ -1,0 +1,1 @@
+"""Fitting algorithms. They see a `Program` and know no particular model."""

@@ -1,0 +1,43 @@
+"""From the options to an algorithm."""
+
+import torch
+from torch import Tensor
+
+from latentsurvey.inference import mle, nuts, variational
+from latentsurvey.inference.run import Outcome, Run
+from latentsurvey.inference.training import train
+from latentsurvey.kernels.linalg import balanced_draws
+
+
+def _as_trained(run: Run, start: Tensor) -> Outcome:
+    program = run.program
+    for _ in range(2):
+        trained = train(run, program.align(start[None], start)[0])
+        noise = balanced_draws(variational.DRAWS // 2, run.generator, trained.gaussian.mean)
+        draws = program.layout.values(trained.gaussian(noise))
+        start = draws.mean(0)
+        # An encoder cannot be relabelled, so one that ends under the wrong labels is trained again.
+        if trained.encoder is None or program.align(start[None], start)[0].equal(start):
+            break
+    outcome = variational.summarise(run, program.align(draws, start))
+    outcome.metrics["elbo"] = trained.elbo
+    if trained.encoder is not None and program.align(start[None], start)[0].equal(start):
+        outcome.encoder = dict(trained.encoder.state_dict())
+    if not trained.converged:
+        outcome.problems.append("the guide was still moving when training ended")
+    return outcome
+
+
+@torch.no_grad()
+def infer(run: Run) -> Outcome:
+    options = run.options
+    starts = run.program.starts(run.rows, options.starts, run.generator)
+    if options.method == "mle":
+        return mle.maximum_likelihood(run, starts)
+    if options.method == "nuts":
+        return nuts.sample(run, starts)
+    if options.guide in ("amortized", "mean-field"):
+        if not options.refine:
+            return _as_trained(run, starts[0])
+        starts = torch.cat([run.program.layout.values(train(run, starts[0]).gaussian.mean)[None], starts[1:]])
+    return variational.posterior(run, starts)

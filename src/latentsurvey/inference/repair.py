@@ -1,0 +1,123 @@
+"""Hamiltonian Monte Carlo on many chains at once, started from the guide, for a posterior that is not Gaussian.
+
+A batch of chains costs little more than one, and the guide is already their mass matrix, so a few dozen
+iterations do what a single long chain needs thousands for.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from latentsurvey.guides.gaussian import Gaussian
+from latentsurvey.inference.density import finite_or_lowest
+from latentsurvey.kernels.derivatives import Function, value_and_gradient
+from latentsurvey.kernels.diagnostics import draws_per_chain
+from latentsurvey.kernels.linalg import normal
+
+_MAX_LEAPS = 24
+_ACCEPTANCE = 0.75
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Aligned draws (draws, values), the smallest effective number among the values, and whether chains mixed."""
+
+    draws: Tensor
+    effective: float
+    mixed: bool
+
+
+class _Chains:
+    def __init__(self, density: Function, guide: Gaussian, count: int, generator: torch.Generator) -> None:
+        self.density, self.root, self.generator = density, guide.root, generator
+        start = guide.at(normal((count, len(guide.mean)), generator, guide.mean))
+        heights = finite_or_lowest(density(start))
+        # A Gaussian's tail can reach where the density falls off a cliff, and a chain there would be stuck.
+        stranded = heights < heights.median() - 4 * math.sqrt(len(guide.mean))
+        self.free = start.where(~stranded[:, None], start[heights.argmax()])
+        self.height, self.gradient = value_and_gradient(density, self.free)
+        self.step = min(0.6, 1.2 * len(guide.mean) ** -0.25)
+        self.gradients = 0
+
+    def _uniform(self) -> Tensor:
+        return torch.rand(len(self.free), generator=self.generator, dtype=torch.float64).to(self.free.device)
+
+    def advance(self) -> float:
+        """One transition of every chain. Returns the mean acceptance probability."""
+        # Long steps cross flat tails, and short ones get a chain off a steep wall.
+        size = (self.step * (0.3 + 1.2 * self._uniform()))[:, None]
+        momentum = normal(self.free.shape, self.generator, self.free)
+        energy = self.height - momentum.square().sum(1) / 2
+        free, height, gradient = self.free, self.height, self.gradient
+        force = gradient @ self.root
+        for _ in range(min(_MAX_LEAPS, math.ceil(2.0 / self.step))):
+            momentum = momentum + size / 2 * force
+            free = free + size * momentum @ self.root.T
+            height, gradient = value_and_gradient(self.density, free)
+            force = gradient @ self.root
+            momentum = momentum + size / 2 * force
+            self.gradients += 1
+        chance = finite_or_lowest(height - momentum.square().sum(1) / 2 - energy).clamp_max(0).exp()
+        accept = self._uniform() < chance
+        self.free, self.gradient = (
+            free.where(accept[:, None], self.free),
+            gradient.where(accept[:, None], self.gradient),
+        )
+        self.height = height.where(accept, self.height)
+        return float(chance.mean())
+
+    def relearn_shape(self, draws: Tensor) -> None:
+        """Move the mass matrix towards the covariance of `draws`, as far as their number allows."""
+        whitened = torch.linalg.solve(self.root, (draws - draws.mean(0)).T)
+        trust = len(draws) / (len(draws) + 20 * len(whitened))
+        covariance = trust * whitened @ whitened.T / len(draws)
+        covariance.diagonal().add_(1 - trust)
+        self.root = self.root @ torch.linalg.cholesky(covariance)
+
+
+def repair(
+    density: Function,
+    guide: Gaussian,
+    aligned_values: Function,
+    chains: int,
+    wanted: int,
+    max_gradients: int,
+    generator: torch.Generator,
+    on_round: Callable[[Tensor, float, int], None],
+) -> Sample:
+    """Sample in rounds until the last holds `wanted` effective draws and agrees with the one before.
+
+    `on_round(mean, step, gradients)` is called after each. Earlier rounds are warm-up.
+    """
+    state = _Chains(density, guide, chains, generator)
+    iterations, before = 10, None
+    while True:
+        visited, spent = [], state.gradients
+        for iteration in range(iterations):
+            acceptance = state.advance()
+            visited.append(state.free)
+            # The step is fixed after the start of a round, so that the rest leaves the posterior unchanged.
+            if before is None or iteration < 4:
+                state.step *= math.exp(acceptance - _ACCEPTANCE)
+        free = torch.cat(visited[iterations // 2 if before is None else 4 :])
+        draws = aligned_values(free)
+        per_chain = float(draws_per_chain(draws.unflatten(0, (-1, chains))).min())
+        effective, mean = chains * per_chain, draws.mean(0)
+        on_round(mean, state.step, state.gradients - spent)
+        cost = (state.gradients - spent) / iterations
+        if before is not None:
+            drift = float(((mean - before[0]) / draws.std(0)).nan_to_num(0).abs().max())
+            steady = drift < max(0.1, 4 * math.sqrt(1 / effective + 1 / before[1]))
+            out_of_time = state.gradients + 1.5 * iterations * cost > max_gradients
+            if out_of_time or (steady and per_chain >= 5 and effective >= wanted):
+                return Sample(draws, effective, steady and per_chain >= 3 and effective >= 300)
+        state.relearn_shape(free)
+        needed = 1.2 * len(free) / chains * max(wanted / effective, 5 / per_chain)
+        limit = (max_gradients - state.gradients) / cost
+        iterations = 4 + int(
+            max(12, min(needed, 5 * iterations, limit), 0 if before is None else 1.2 * iterations)
+        )
+        before = mean, effective

@@ -1,0 +1,1 @@
+"""Tensor mathematics. Nothing here knows Pyro, pandas or any model."""

@@ -1,0 +1,54 @@
+"""Steps, square roots and random directions for a quadratic model."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# Curvature below this is rounding: such a direction is flat.
+FLAT = 1e-10
+
+
+def covariance_root(precision: Tensor, floor: float = FLAT) -> Tensor:
+    """A matrix R with R Rᵀ = precision⁻¹. Negative curvature counts by its size, and none is below `floor`."""
+    lower, failed = torch.linalg.cholesky_ex(precision)
+    if not failed:
+        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+        root = torch.linalg.solve_triangular(lower.T, identity, upper=True)
+        if root.square().sum(1).max() * floor < 1:
+            return root
+    curvatures, axes = torch.linalg.eigh(precision)
+    return axes / curvatures.abs().clamp_min(floor).sqrt()
+
+
+def bounded_step(precision: Tensor, gradient: Tensor, radius: float) -> Tensor:
+    """An ascending Newton step, damped until no coordinate moves by more than `radius`."""
+    lower, failed = torch.linalg.cholesky_ex(precision)
+    if not failed:
+        step = torch.cholesky_solve(gradient[:, None], lower)[:, 0]
+        if step.abs().max() <= radius:
+            return step
+    curvatures, axes = torch.linalg.eigh(precision)
+    damping = FLAT * 2 ** torch.arange(90, dtype=gradient.dtype, device=gradient.device)
+    steps = (gradient @ axes / (curvatures.abs() + damping[:, None])) @ axes.T
+    return steps[(steps.abs().amax(1) <= radius).int().argmax()]
+
+
+def normal(shape: tuple[int, ...], generator: torch.Generator | None, like: Tensor) -> Tensor:
+    """Standard normal draws, made on the CPU so that a seed means the same on every device."""
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
+
+
+def balanced_draws(pairs: int, generator: torch.Generator, like: Tensor) -> Tensor:
+    """Standard normal draws (2 × pairs, len(like)), the second half the negative of the first.
+
+    With enough pairs they are whitened, so averages are exact for any cubic. With fewer, each coordinate
+    still has a variance of exactly 1.
+    """
+    draws = normal((pairs, len(like)), generator, like)
+    if pairs > len(like):
+        lower = torch.linalg.cholesky(draws.T @ draws)
+        draws = torch.linalg.solve_triangular(lower.T, draws, upper=True, left=False)
+    else:
+        draws = draws / draws.norm(dim=0)
+    return math.sqrt(pairs) * torch.cat([draws, -draws])

@@ -1,0 +1,54 @@
+"""Sums over latent states. States run along the second-last axis and rows along the last."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_LOG2_E = math.log2(math.e)
+
+
+def exponentiate_(log_joint: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrite log-weights with weights that are at most 1.
+
+    Returns
+    -------
+    log_marginal : (..., rows), the log of the sum of the original weights.
+    total : (..., 1, rows), by which the new weights are divided to give posterior probabilities.
+    """
+    top = log_joint.amax(-2, keepdim=True)
+    # exp2 is several times faster than exp. The floor keeps products clear of subnormal numbers, on
+    # which some processors stall; it lies far below the rounding of the sum.
+    floor = math.log2(torch.finfo(log_joint.dtype).tiny) * 0.75
+    total = log_joint.sub_(top).mul_(_LOG2_E).clamp_min_(floor).exp2_().sum(-2, keepdim=True)
+    return (total.log() + top).squeeze(-2), total
+
+
+def contrasts(posterior: Tensor, nodes: Tensor, degree: int) -> Iterator[Tensor]:
+    """Yield weights v_1 … v_degree such that Cov(f, g) ≈ Σ_m (v_m · f)(v_m · g) in each row's posterior.
+
+    They are the posterior times its own orthonormal polynomials, so the sum is exact for polynomials of
+    that degree in the nodes, and converges fast for smooth functions.
+    """
+    before, current = torch.zeros_like(posterior), torch.ones_like(posterior)
+    weights, norm = posterior, posterior.new_zeros(())
+    for _ in range(degree):
+        raised = nodes[:, None] * current
+        raised = raised - (weights * raised).sum(0) * current - norm * before
+        weights = posterior * raised
+        norm = (weights * raised).sum(0).sqrt_().clamp_min_(1e-6)
+        before, current, weights = current, raised / norm, weights.div_(norm)
+        yield weights
+
+
+def one_hot(codes: Tensor, out: Tensor) -> None:
+    """Write indicators of `codes` (items, rows) into `out` (items, categories, rows). A code of -1 has none."""
+    categories = torch.arange(out.shape[1], dtype=codes.dtype, device=codes.device)
+    torch.eq(codes[:, None], categories[:, None], out=out)
+
+
+def draw_index(log_weights: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Draw an index along the last axis."""
+    uniform = torch.rand((*log_weights.shape[:-1], 1), generator=generator, dtype=log_weights.dtype)
+    return (log_weights.softmax(-1).cumsum(-1)[..., :-1] < uniform.to(log_weights.device)).sum(-1)

@@ -1,0 +1,97 @@
+"""A fit's progress as TensorBoard events.
+
+A step's values go into one event. `SummaryWriter` makes an event of each, which costs ten times as much.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from torch import Tensor
+
+from latentsurvey.inference.run import Step
+from latentsurvey.program.program import Program
+
+# A quantity with more entries than this is shown as one histogram.
+MAX_CURVES = 24
+
+
+def _histogram(numbers: np.ndarray) -> HistogramProto:
+    counts, edges = np.histogram(numbers, 20)
+    totals = {"num": len(numbers), "sum": numbers.sum(), "sum_squares": numbers @ numbers}
+    return HistogramProto(
+        min=numbers.min(),
+        max=numbers.max(),
+        bucket_limit=edges[1:].tolist(),
+        bucket=counts.tolist(),
+        **totals,
+    )
+
+
+class TensorBoard:
+    """An observer of steps. `held_out` gives the log-likelihood per held-out respondent at some values."""
+
+    def __init__(
+        self,
+        folder: Path,
+        program: Program,
+        settings: Mapping[str, Any],
+        held_out: Callable[[Tensor], float] | None,
+    ) -> None:
+        self._writer = EventFileWriter(str(folder), max_queue_size=1000, flush_secs=5)
+        self._program, self._held_out = program, held_out
+        self._steps, self._time = 0, time.perf_counter()
+        self._places: dict[str, list[int]] = defaultdict(list)
+        for place, quantity in enumerate(program.quantities):
+            if quantity.estimated:
+                self._places[quantity.name.quantity].append(place)
+        self._write(hparams_pb({key: value for key, value in settings.items() if value is not None}))
+
+    def _write(self, summary: Summary) -> None:
+        self._writer.add_event(Event(wall_time=time.time(), step=self._steps, summary=summary))
+
+    def __call__(self, step: Step) -> None:
+        scalars = {
+            "fit/elbo_per_respondent": step.elbo,
+            "fit/step_size": step.step_size,
+            "fit/batch_size": step.batch_size,
+        }
+        if step.rows:
+            scalars["fit/rows_per_second"] = step.rows / (step.time - self._time)
+        if self._held_out:
+            scalars["fit/held_out_log_likelihood"] = self._held_out(step.values)
+        summary = Summary()
+        reported = self._program.report(self._program.align(step.values[None], step.values)[0]).numpy(
+            force=True
+        )
+        for quantity, places in self._places.items():
+            if len(places) > MAX_CURVES:
+                summary.value.add(tag=f"{quantity}/all", histo=_histogram(reported[places]))
+            else:
+                scalars |= {
+                    f"{quantity}/{self._program.quantities[at].name.index}": reported[at] for at in places
+                }
+        for tag, number in scalars.items():
+            if number is not None:
+                summary.value.add(tag=tag, simple_value=number)
+        self._write(summary)
+        self._steps, self._time = self._steps + 1, time.perf_counter()
+
+    def log_result(self, metrics: Mapping[str, float]) -> None:
+        self._write(
+            Summary(
+                value=[
+                    Summary.Value(tag=f"result/{key}", simple_value=float(x)) for key, x in metrics.items()
+                ]
+            )
+        )
+
+    def close(self) -> None:
+        self._writer.close()

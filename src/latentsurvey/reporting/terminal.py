@@ -1,0 +1,62 @@
+"""Results as text."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+# More rows than this of one quantity are counted and not listed.
+MAX_ROWS = 60
+_SHOWN = (
+    "n",
+    "parameters",
+    "log_likelihood",
+    "aic",
+    "bic",
+    "l2",
+    "x2",
+    "df",
+    "holdout_log_likelihood",
+    "seconds",
+)
+
+
+def _line(row: Any) -> list[str]:
+    """The row's numbers, to the second significant digit of their uncertainty."""
+    spread = row.sd if row.sd > 0 else (row.upper - row.lower) / 4
+    decimals = min(max(1 - math.floor(math.log10(spread)), 0), 12) if 0 < spread < math.inf else 3
+    numbers = [
+        "" if math.isnan(x) else f"{x:.{decimals}f}" for x in (row.estimate, row.sd, row.lower, row.upper)
+    ]
+    # A label must not be able to send commands to the terminal.
+    name = "".join(character if character.isprintable() else "?" for character in row.Index)
+    return [name, *numbers, "" if row.status == "ok" else row.status]
+
+
+def render(title: str, summary: pd.DataFrame, metrics: Mapping[str, Any], notes: Sequence[str]) -> str:
+    quantities = summary["quantity"]
+    sizes = quantities.value_counts()
+    # Two classes' error rates say all that their response probabilities do.
+    hidden = [
+        q
+        for q in quantities.unique()
+        if sizes[q] > MAX_ROWS or q == "effect" or (q == "response" and "false_positive" in sizes)
+    ]
+    cells = [
+        ["parameter", "estimate", "sd", "2.5%", "97.5%", ""],
+        *map(_line, summary[~quantities.isin(hidden)].itertuples()),
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    table = [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), status]).rstrip()
+        for name, *numbers, status in cells
+    ]
+    figures = [
+        f"{key} {metrics[key]:,.{0 if isinstance(metrics[key], int) else 2}f}"
+        for key in _SHOWN
+        if key in metrics
+    ]
+    omitted = [f"The full summary also has {sizes[quantity]:,} rows of {quantity}." for quantity in hidden]
+    verdict = "converged" if metrics["converged"] else "NOT CONVERGED"
+    return "\n".join([f"{title}: {verdict}", " | ".join(figures), "", *table, "", *omitted, *notes]).rstrip()

@@ -1,0 +1,1 @@
+"""The structural parts, each joined with its items into a `Program`."""
