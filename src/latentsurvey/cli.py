@@ -20,9 +20,7 @@ app = typer.Typer(
 )
 
 P = ParamSpec("P")
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Override a setting.")
-]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Override a setting.")]
 Table = Annotated[Path, typer.Option(help="A new .csv or .parquet file.")]
 
 
@@ -47,9 +45,7 @@ def _require_new(path: Path) -> None:
 def fit(
     config: Annotated[Path, typer.Argument(help="A TOML config.")],
     data: Annotated[Path | None, typer.Option(help="Fit this file and not the config's.")] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Fit the model in a config."""
@@ -86,9 +82,7 @@ def score(
     run: Annotated[Path, typer.Argument(help="A run's folder, or a saved fit.")],
     data: Annotated[Path, typer.Argument(help="The respondents to score.")],
     out: Table,
-    keep: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column, such as an id.")
-    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column, such as an id.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Write each respondent's score or class probabilities, in the order of the data."""
@@ -107,15 +101,9 @@ def score(
 def simulate(
     source: Annotated[Path, typer.Argument(help="A run's folder, or a config together with --parameters.")],
     out: Table,
-    rows: Annotated[
-        int | None, typer.Option(min=1, help="Respondents. By default as many as were fitted.")
-    ] = None,
-    parameters: Annotated[
-        Path | None, typer.Option(help="A table with the columns parameter and estimate.")
-    ] = None,
-    data: Annotated[
-        Path | None, typer.Option(help="A file that gives each row's group or interviewer.")
-    ] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Respondents. By default as many as were fitted.")] = None,
+    parameters: Annotated[Path | None, typer.Option(help="A table with the columns parameter and estimate.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A file that gives each row's group or interviewer.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
 ) -> None:
     """Write answers simulated from a fit or from given parameters."""

@@ -23,9 +23,7 @@ def new_folder(name: str) -> Path:
         except FileExistsError:
             continue
         except OSError as error:
-            raise InputError(
-                f"Cannot create {folder}: {error.strerror}. Choose a folder with --out."
-            ) from None
+            raise InputError(f"Cannot create {folder}: {error.strerror}. Choose a folder with --out.") from None
         return folder
     raise AssertionError
 

@@ -257,9 +257,7 @@ def test_factors_ignore_missing_codes_and_keep_namibia():
     [[1, 2, 3], [3, 2, 1], [0, 1, 5], ["low", "mid", "high"], [False, True], [0, 0.5, 1], [0, "x"]],
 )
 def test_decoded_data_codes_back(categories):
-    coding = declare(
-        [ItemRequest("Q", "ordered", categories), ItemRequest("y", "continuous")], {"g": ["z", "a"]}
-    )
+    coding = declare([ItemRequest("Q", "ordered", categories), ItemRequest("y", "continuous")], {"g": ["z", "a"]})
     codes = np.array([[-1, *range(len(categories))]], dtype=np.int8)
     factors = np.arange(codes.size)[None] % 2
     frame = decode(coding, codes, np.arange(codes.size)[None], factors)

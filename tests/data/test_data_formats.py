@@ -170,9 +170,7 @@ def test_labels_fill_a_gap_and_stay_distinct(spss):
 def test_labels_that_look_like_codes(spss):
     path = spss([1, 2, 3], {1: "0", 2: "1", 3: "2 or more"})
     coding, _ = coded(path, [ItemRequest("Q", "ordered")])
-    assert (
-        score(coding, path) == score(coding, [1, 2, 3]) == score(coding, ["0", "1", "2 or more"]) == [0, 1, 2]
-    )
+    assert score(coding, path) == score(coding, [1, 2, 3]) == score(coding, ["0", "1", "2 or more"]) == [0, 1, 2]
     with pytest.raises(InputError, match="could be its codes"):
         score(coding, [1])
 
@@ -185,9 +183,7 @@ def test_a_rating_with_labelled_ends(spss):
 def test_a_skip_code_declared_missing_can_be_recoded(spss):
     rule = {"column": "Q", "recode": {"Never": 0, 3: 1, 8: 0}}
     path = spss([1, 3, 8, 9], OFTEN, [8, 9])
-    assert coded(path, [ItemRequest("A", "binary")], indicators={"A": rule})[1].codes.tolist() == [
-        [0, 1, 0, -1]
-    ]
+    assert coded(path, [ItemRequest("A", "binary")], indicators={"A": rule})[1].codes.tolist() == [[0, 1, 0, -1]]
 
 
 def test_sheets(survey, tmp_path):
@@ -204,9 +200,7 @@ def test_sheets(survey, tmp_path):
 
 def test_numbers_stored_as_text_in_a_sheet(tmp_path):
     pd.DataFrame({"y": ["1.234,5", 0.25, None, "2,75"], "id": range(4)}).to_excel(tmp_path / "y.xlsx")
-    assert coded(tmp_path / "y.xlsx", [ItemRequest("y", "continuous")])[0].items[0].mean == pytest.approx(
-        412.5
-    )
+    assert coded(tmp_path / "y.xlsx", [ItemRequest("y", "continuous")])[0].items[0].mean == pytest.approx(412.5)
 
 
 def test_merged_cells_in_a_table_of_counts(tmp_path):
@@ -230,9 +224,7 @@ def test_r_objects(survey, tmp_path):
     assert_same(coded(path, ITEMS, object="main"), coded(survey, ITEMS))
 
 
-@pytest.mark.parametrize(
-    "suffix", ["parquet", "xlsx", "sav", "dta", "sas7bdat", "xpt", "rds", "csv.gz", "zip"]
-)
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "sav", "dta", "sas7bdat", "xpt", "rds", "csv.gz", "zip"])
 def test_a_damaged_file_gets_a_message(tmp_path, suffix):
     (tmp_path / f"bad.{suffix}").write_text("a,b\n1,2\n")
     with pytest.raises(InputError, match="Cannot read"):

@@ -39,13 +39,9 @@ def error_rates(program: Program, summary: pd.DataFrame) -> pd.DataFrame:
                         record |= interval(rate, Name.of(rate, item=item.name, group=program.parts[part]))
                 else:
                     for c, answer in enumerate(item.labels):
-                        record[f"answer[{answer}]"] = numbers[str(program.response(part, j, c, k))][
-                            "estimate"
-                        ]
+                        record[f"answer[{answer}]"] = numbers[str(program.response(part, j, c, k))]["estimate"]
                 record["observed_prevalence"] = observed[g][j][program.meanings[j][k]]
-                records.append(
-                    record | interval("true_prevalence", program.prevalence(program.classes[k], group))
-                )
+                records.append(record | interval("true_prevalence", program.prevalence(program.classes[k], group)))
     unused = ["class"] * binary + ["group"] * (not program.coding.factors)
     table = pd.DataFrame(records).drop(columns=unused)
     return table.set_index([key for key in ("item", "group", "class") if key not in unused])

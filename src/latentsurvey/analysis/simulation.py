@@ -49,8 +49,5 @@ def simulate(program: Program, values: Tensor, respondents: Any, generator: torc
     program.require_factors(rows)
     likelihood = program.scoring_likelihood(values[None], rows)
     drawn = [likelihood.simulate(values, chunk.to(values.device), generator) for chunk in rows.chunks(2**16)]
-    answers = (
-        torch.cat(parts, 1).numpy(force=True)
-        for parts in ([r.codes for r in drawn], [r.values for r in drawn])
-    )
+    answers = (torch.cat(parts, 1).numpy(force=True) for parts in ([r.codes for r in drawn], [r.values for r in drawn]))
     return decode(coding, *answers, factors.numpy())

@@ -51,13 +51,9 @@ def item_table(summary: pd.DataFrame) -> pd.DataFrame:
     """A trait model's estimates, one item to a row."""
     own = summary[summary["quantity"].isin(["discrimination", "threshold", "intercept", "residual_sd"])]
     if own.empty:
-        raise InputError(
-            "Only a trait model has an item table. For a class model, see summary() or error_rates()."
-        )
+        raise InputError("Only a trait model has an item table. For a class model, see summary() or error_rates().")
     table = own.pivot(index="item", columns="quantity", values="estimate")
-    table = table.reindex(index=own["item"].unique(), columns=own["quantity"].unique()).rename_axis(
-        columns=None
-    )
+    table = table.reindex(index=own["item"].unique(), columns=own["quantity"].unique()).rename_axis(columns=None)
     if "threshold" in table:
         table.insert(2, "difficulty", table["threshold"] / table["discrimination"])
     return table

@@ -58,9 +58,7 @@ def declared(name: str, scale: str, categories: Sequence[Label], labelled: Seque
     return chosen
 
 
-def inferred(
-    name: str, scale: str, given: Sequence[Answer], labelled: Sequence[Answer], ordered: bool
-) -> list[Answer]:
+def inferred(name: str, scale: str, given: Sequence[Answer], labelled: Sequence[Answer], ordered: bool) -> list[Answer]:
     """The categories that the data shows.
 
     Parameters
@@ -100,9 +98,7 @@ def _scale_points(name: str, found: list[Answer], labelled: Sequence[Answer]) ->
     filled = sorted((between | {one.code: one for one in found}).values(), key=lambda one: natural(one.code))
     if len(filled) <= MAX_CATEGORIES and evenly_spaced([answer.code for answer in filled]):
         return filled
-    raise InputError(
-        f"Item {name!r} is ordered, but its codes {described(found)} are unevenly spaced. {_REMEDY}"
-    )
+    raise InputError(f"Item {name!r} is ordered, but its codes {described(found)} are unevenly spaced. {_REMEDY}")
 
 
 def check_no_undeclared_missing(name: str, observed: Sequence[Answer]) -> None:

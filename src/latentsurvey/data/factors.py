@@ -34,9 +34,7 @@ def learn_factor(column: Column) -> tuple[FactorCoding, NDArray[Any]]:
     levels = [answer for answer in answers.all if answer.occurs]
     if not answers.tally.ordered:
         levels.sort(key=lambda level: natural(level.code))
-    return _coding(column.name, levels), answers.spread(
-        ((one, at) for at, one in enumerate(levels)), np.int32
-    )
+    return _coding(column.name, levels), answers.spread(((one, at) for at, one in enumerate(levels)), np.int32)
 
 
 def _kept(column: Column) -> set[Label]:

@@ -147,9 +147,7 @@ def _any_of(name: str, rule: AnyOf, sources: Sequence[Column], shared: Sequence[
     parts = []
     for source in sources:
         answers, skipped = Answers(source, keep=table), keys(_missing(rule, source, shared)[0])
-        found = [
-            (one, words.get(key(one.shown), table.get(key(one.code)))) for one in answers.all if one.occurs
-        ]
+        found = [(one, words.get(key(one.shown), table.get(key(one.code)))) for one in answers.all if one.occurs]
         if unlisted := [one for one, result in found if result is None and not one.among(skipped)]:
             remedy = f"List these in `yes` ({listing(rule.yes)}), `no` ({listing(rule.no)}) or `missing`."
             raise _unlisted(source, unlisted, remedy)

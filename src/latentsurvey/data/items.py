@@ -44,9 +44,7 @@ class ItemCoding(Levels):
     """The numbers that a continuous item's value labels stand for."""
 
 
-def _missing(
-    request: ItemRequest, column: Column, shared: Sequence[Label]
-) -> tuple[list[Label], list[Label]]:
+def _missing(request: ItemRequest, column: Column, shared: Sequence[Label]) -> tuple[list[Label], list[Label]]:
     """All that means no answer in this item, and the part of it that comes from the data's `missing`."""
     inherited = [] if request.missing is not None or column.notes.built else list(shared)
     stated = [*map(plain, request.missing or inherited), *column.notes.missing]
@@ -103,9 +101,7 @@ def learn_categorical(
                 "answer, in `missing` or as declared in the file. Take it out of one of them."
             )
     codes = [answer.code for answer in chosen]
-    coding = ItemCoding(
-        name=name, scale=request.scale, labels=distinct_labels(chosen), codes=codes, missing=missing
-    )
+    coding = ItemCoding(name=name, scale=request.scale, labels=distinct_labels(chosen), codes=codes, missing=missing)
     places = {key(code): at for at, code in enumerate(codes)}
     return coding, _spread(coding, answers, observed, [places.get(key(one.code)) for one in observed])
 

@@ -72,9 +72,7 @@ def text_layout(path: Path, lines: Sequence[str], options: DataOptions) -> Layou
     if options.header and not "".join(lines[above : above + 1]).strip():
         raise InputError(f"`header` is {options.header}, but {path} has nothing on that line.")
     lines = lines[above:]
-    separator = options.separator or max(
-        _SEPARATORS, key=lambda mark: _usual_width(_split(lines, mark)[0])[1]
-    )
+    separator = options.separator or max(_SEPARATORS, key=lambda mark: _usual_width(_split(lines, mark)[0])[1])
     rows, ends = _split(lines, separator)
     at = 0 if options.header else header_row(path, rows)
     last = min(at + (options.skip or 0), len(rows) - 1)
@@ -150,12 +148,8 @@ def check_all_rows_are_data(
     if len(texts) == frame.shape[1] > 1 and len(frame) > 2:
         named = np.array([series.isin([series.name]) for series in texts])
         if named.any() and (named == named[0]).all():
-            raise InputError(
-                f"{path} repeats its header in row {named[0].argmax() + 1} of the data. Delete it."
-            )
+            raise InputError(f"{path} repeats its header in row {named[0].argmax() + 1} of the data. Delete it.")
     for series in [first_column, *texts]:
         end = [cell for cell in series.tail(_FOOTER_ROWS) if isinstance(cell, str) and cell.strip()]
         if end and len(frame) > 2 and _FOOTER.fullmatch(fold(end[-1])) and (series == end[-1]).sum() == 1:
-            raise InputError(
-                f"{path} ends in a total or a note ({end[-1][:80]!r}), not in data. Delete that row."
-            )
+            raise InputError(f"{path} ends in a total or a note ({end[-1][:80]!r}), not in data. Delete that row.")

@@ -32,8 +32,7 @@ class Levels(pydantic.BaseModel):
             # Two files may number the same labels differently, so the labels decide where both have them.
             named = {name: at for name, at in by_label.items() if by_code.get(name) != at}
             found = [
-                (named.get(key(one.shown)), by_code.get(key(one.code)), by_label.get(key(one.shown)))
-                for one in answers
+                (named.get(key(one.shown)), by_code.get(key(one.code)), by_label.get(key(one.shown))) for one in answers
             ]
             return [next((at for at in tries if at is not None), None) for tries in found]
         names = [key(answer.code) for answer in answers]

@@ -32,9 +32,7 @@ class _Wide:
         try:
             roles = [header.names[header.place(name)] for name in (long.respondent, long.item, long.answer)]
         except UnknownColumnError as error:
-            raise UnknownColumnError(
-                f"{error} `long` names its respondent, item and answer columns."
-            ) from None
+            raise UnknownColumnError(f"{error} `long` names its respondent, item and answer columns.") from None
         if len(set(roles)) < 3:
             raise InputError(f"`long` needs three different columns, not {listing(roles)}.")
         self._table = table
@@ -61,9 +59,7 @@ class _Wide:
         """The column with one of `rows` for each respondent, and which that is (-1 for none)."""
         chosen = np.full(len(self._index), -1)
         chosen[self._respondents[rows]] = rows
-        return Column(
-            name, pd.Series(column.series.array.take(chosen, allow_fill=True)), column.notes
-        ), chosen
+        return Column(name, pd.Series(column.series.array.take(chosen, allow_fill=True)), column.notes), chosen
 
     def _item(self, name: str, rows: NDArray[np.intp]) -> Column:
         column, chosen = self._take(name, self._answer, rows)

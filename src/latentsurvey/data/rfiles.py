@@ -42,9 +42,7 @@ def read_r(path: Path, options: DataOptions) -> Table:
         parsed = rdata.parser.parse_data(stream.read(), extension=".rds" if single else ".rda")
         encoding = options.encoding or parsed.extra.encoding or "utf-8"
         content = rdata.conversion.convert(parsed, _CLASSES, default_encoding=encoding)
-    columns = _data_frame(
-        path, {path.stem: content} if single else content, None if single else options.object
-    )
+    columns = _data_frame(path, {path.stem: content} if single else content, None if single else options.object)
 
     def read(names: Sequence[str]) -> pd.DataFrame:
         chosen = {name: _column(name, columns[name]) for name in names}
@@ -59,9 +57,7 @@ def read_r(path: Path, options: DataOptions) -> Table:
 
 def _data_frame(path: Path, objects: Mapping[str, Any], wanted: str | None) -> dict[str, Any]:
     frames = {
-        str(name): one.value
-        for name, one in objects.items()
-        if isinstance(one, _Object) and one.inherits("data.frame")
+        str(name): one.value for name, one in objects.items() if isinstance(one, _Object) and one.inherits("data.frame")
     }
     if not frames:
         raise InputError(f"{path} holds no data frame. In R, save as.data.frame() of the data.")
@@ -103,9 +99,7 @@ def _arranged(levels: Sequence[Any]) -> bool:
     """
     if not all(isinstance(level, str) and isinstance(plain(level), str) for level in levels):
         return False
-    bare = [
-        unicodedata.normalize("NFD", level).encode("ascii", "ignore").decode().lower() for level in levels
-    ]
+    bare = [unicodedata.normalize("NFD", level).encode("ascii", "ignore").decode().lower() for level in levels]
     spellings = [
         list(levels),
         [fold(level) for level in levels],

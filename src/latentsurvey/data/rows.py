@@ -93,9 +93,7 @@ class Rows:
         """Set each respondent aside with probability `share`, and return the rest and those."""
         whole = self.counts.floor()
         aside = torch.binomial(whole, torch.full_like(whole, share), generator=generator)
-        return replace(self, counts=self.counts - aside).informative(), replace(
-            self, counts=aside
-        ).informative()
+        return replace(self, counts=self.counts - aside).informative(), replace(self, counts=aside).informative()
 
     def informative(self) -> "Rows":
         """The rows that stand for somebody who answered something."""
@@ -108,9 +106,7 @@ class Rows:
     def collapsed(self) -> "Rows":
         """The distinct rows, unless the data is large and has too few repeats to repay the sorting."""
         if len(self) > ALWAYS_COLLAPSED:
-            probe = self[
-                torch.randint(len(self), (32_768,), generator=torch.Generator().manual_seed(0)).unique()
-            ]
+            probe = self[torch.randint(len(self), (32_768,), generator=torch.Generator().manual_seed(0)).unique()]
             if len(np.unique(probe._keys())) > 0.95 * len(probe):
                 return self
         return self.distinct()

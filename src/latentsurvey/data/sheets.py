@@ -35,9 +35,7 @@ def read_sheet(path: Path, options: DataOptions) -> Table:
     body = rows[start:]
 
     def read(names: Sequence[str]) -> pd.DataFrame:
-        frame = pd.DataFrame(
-            {name: _typed_numbers(name, _column(body, header.index(name)), options) for name in names}
-        )
+        frame = pd.DataFrame({name: _typed_numbers(name, _column(body, header.index(name)), options) for name in names})
         frame = layout.without_padding(frame, options, lambda: np.array([not layout.filled(r) for r in body]))
         layout.check_all_rows_are_data(path, frame, _column(body, sheet.start[1]), options)
         return frame
@@ -56,9 +54,7 @@ def _sheet(path: Path, book: Any, wanted: str | None) -> Any:
     # A cover sheet or a sheet of notes is one column of text.
     tables = [sheet for sheet in used if sheet.width > 1 and sheet.height > 1] or used or sheets[:1]
     if len(tables) > 1:
-        raise InputError(
-            f"{path} has the sheets {listing(sheet.name for sheet in tables)}. Set `sheet` to one."
-        )
+        raise InputError(f"{path} has the sheets {listing(sheet.name for sheet in tables)}. Set `sheet` to one.")
     return tables[0]
 
 

@@ -91,15 +91,11 @@ def _open(data: Any, options: DataOptions) -> Table:
 
 def _open_file(path: Path, options: DataOptions) -> Table:
     if not path.is_file():
-        raise InputError(
-            f"{path} is a folder, not a data file." if path.is_dir() else f"There is no file {path}."
-        )
+        raise InputError(f"{path} is a folder, not a data file." if path.is_dir() else f"There is no file {path}.")
     with reading(path, options.encoding):
         suffix = format_suffix(path)
         if suffix not in _READERS:
-            raise InputError(
-                f"{path} has no known format. The formats are {' '.join(filter(None, _READERS))}."
-            )
+            raise InputError(f"{path} has no known format. The formats are {' '.join(filter(None, _READERS))}.")
         table = _READERS[suffix](path, options)
 
     def read(names: Sequence[str]) -> pd.DataFrame:

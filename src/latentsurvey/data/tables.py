@@ -40,9 +40,7 @@ def _array(column: pa.ChunkedArray) -> Any:
     if pa.types.is_string_view(column.type):
         column = column.cast(pa.large_string())
     if pa.types.is_dictionary(column.type):
-        values = (
-            pa.large_string() if pa.types.is_string_view(column.type.value_type) else column.type.value_type
-        )
+        values = pa.large_string() if pa.types.is_string_view(column.type.value_type) else column.type.value_type
         return column.cast(pa.dictionary(pa.int32(), values, column.type.ordered)).to_pandas().array
     return pd.arrays.ArrowExtensionArray(column)
 
@@ -56,9 +54,7 @@ def from_polars(lazy: Any, polars: ModuleType) -> Table:
 
     def read(names: Sequence[str]) -> pd.DataFrame:
         # By position, since Polars takes some names for patterns.
-        return arrow_frame(
-            lazy.select(polars.nth([header.index(name) for name in names])).collect().to_arrow()
-        )
+        return arrow_frame(lazy.select(polars.nth([header.index(name) for name in names])).collect().to_arrow())
 
     return Table(header, read)
 

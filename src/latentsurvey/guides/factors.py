@@ -78,9 +78,7 @@ class TraitFactor(Factor):
 
     def improve(self, values: Tensor, rows: Rows, parameters: Tensor) -> Tensor:
         weights, traits = self.support(parameters)
-        _, slopes = value_and_gradient(
-            lambda x: self.likelihood.log_conditional(values, x, rows).mean(0), traits
-        )
+        _, slopes = value_and_gradient(lambda x: self.likelihood.log_conditional(values, x, rows).mean(0), traits)
         mean, log_sd = parameters
         # Stein's identity gives the expected curvature from the slopes.
         precision = 1 - ((weights * slopes * (traits - mean)).sum(0) / (2 * log_sd).exp()).clamp_max(0)

@@ -22,9 +22,7 @@ class PyroGuide(nn.Module):
     def __init__(self, model: PyroModel, kind: str, start: Tensor, generator: torch.Generator) -> None:
         super().__init__()
         self.model, self.name = model, f"latentsurvey{next(_SERIAL)}"
-        self.gaussian = TrainableGaussian(
-            model.layout.free(start), model.rows.total**-0.5, kind != "mean-field"
-        )
+        self.gaussian = TrainableGaussian(model.layout.free(start), model.rows.total**-0.5, kind != "mean-field")
         self.factor = factor_for(model.likelihood)
         self.encoder = Encoder(self.factor, generator) if kind == "amortized" else None
         self.factors = None
@@ -32,8 +30,7 @@ class PyroGuide(nn.Module):
             # Factors that knew nothing would pull the parameters away from their start.
             chunks = model.rows.chunks(model.likelihood.chunk_size())
             factors = [
-                self.factor.improve(start[None], rows, start.new_zeros(self.factor.size, len(rows)))
-                for rows in chunks
+                self.factor.improve(start[None], rows, start.new_zeros(self.factor.size, len(rows))) for rows in chunks
             ]
             self.factors = nn.Parameter(torch.cat(factors, 1))
 
@@ -50,9 +47,7 @@ class PyroGuide(nn.Module):
             log_density = torch.zeros_like(log_density)
         with self.model.plate(index) as batch:
             if self.encoder is not None:
-                self._respondents(
-                    values, batch, self.encoder(layout.values(mean), self.model.rows[batch]).double()
-                )
+                self._respondents(values, batch, self.encoder(layout.values(mean), self.model.rows[batch]).double())
             elif self.factors is not None:
                 self._respondents(values, batch, self.factors[:, batch])
         return sites

@@ -59,9 +59,7 @@ class Climber:
             self.unit_information = exact.information(program.layout, self.values, sample) / rows.total
         information = self.unit_information * rows.total
         self.expansion = (
-            replace(known, information=information)
-            if known
-            else Quadratic.of(exact, self.values, information)
+            replace(known, information=information) if known else Quadratic.of(exact, self.values, information)
         )
         return exact, self.expansion
 
@@ -106,9 +104,7 @@ class Climber:
     def _record(self, rows: Rows, height: Tensor, hessian: Tensor, length: float) -> None:
         # The ELBO of a Gaussian with this curvature, were the objective quadratic.
         volume = len(hessian) * math.log(2 * math.pi) / 2 - hessian.slogdet().logabsdet / 2
-        self.run.record(
-            Step("batches", float(height + volume) / rows.total, length, len(rows), len(rows), self.values)
-        )
+        self.run.record(Step("batches", float(height + volume) / rows.total, length, len(rows), len(rows), self.values))
 
 
 def ascend(run: Run, starts: Tensor, bayesian: bool) -> Climber:
@@ -131,9 +127,7 @@ def ascend(run: Run, starts: Tensor, bayesian: bool) -> Climber:
             # On a batch the prior keeps a rare answer, which the batch may lack, off the boundary.
             climber.climb(batch, bayesian or not last, tolerance)
         if len(climbers) > 1:
-            log_probs = torch.stack(
-                [c.likelihood.log_prob(c.values, batch) for c in climbers if c.likelihood]
-            )
+            log_probs = torch.stack([c.likelihood.log_prob(c.values, batch) for c in climbers if c.likelihood])
             climbers = [climbers[k] for k in rivals(log_probs, batch.counts, most=len(climbers), doubt=2.5)]
         if last:
             return climbers[0]
@@ -148,9 +142,7 @@ def settled_expansion(run: Run, exact: Exact, expansion: Quadratic, bayesian: bo
         pooled = replace(expansion, information=(halves[0] + halves[1]) / 2)
         objective = Objective.near(layout, exact, pooled, bayesian)
         free = objective.layout.free(expansion.centre)
-        hessians = [
-            second_order(objective.using(replace(expansion, information=half)), free)[2] for half in halves
-        ]
+        hessians = [second_order(objective.using(replace(expansion, information=half)), free)[2] for half in halves]
         first, second = (covariance_root(-hessian).norm(dim=1).log() for hessian in hessians)
         error = (first - second) / 2
         excess = float(max(error.square().mean().sqrt() / 0.02, error.abs().max() / 0.06))

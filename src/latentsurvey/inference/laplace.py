@@ -53,9 +53,7 @@ class Laplace:
 
     def correction(self, slope: Tensor) -> Tensor:
         """What the log-likelihood here, whose gradient is `slope`, needs added to become the marginal one."""
-        to_mode = (
-            slope[self._first :] - self._values[self._first :] / self._sd(self._values) ** 2
-        ) @ self._root
+        to_mode = (slope[self._first :] - self._values[self._first :] / self._sd(self._values) ** 2) @ self._root
         return self.log_kernel(self._values) + (to_mode @ to_mode - self._log_det) / 2
 
     def tilt(self, exact: Exact, slope: Tensor, generator: torch.Generator) -> Tensor:
@@ -67,15 +65,9 @@ class Laplace:
         levels, first = len(self._root), self._first
         affordable = max(1, int(_BUDGET / exact.likelihood.cost(exact.rows) / 2))
         # Random signs are exact if no row has two effects, and unbiased otherwise.
-        mix = (
-            None
-            if levels <= affordable
-            else normal((levels, affordable), generator, slope).sign() / affordable**0.5
-        )
+        mix = None if levels <= affordable else normal((levels, affordable), generator, slope).sign() / affordable**0.5
         width = 0.05 if exact.rows.dtype == torch.float64 else 0.5
-        moves = torch.nn.functional.pad(
-            width * (self._root if mix is None else self._root @ mix).T, (first, 0)
-        )
+        moves = torch.nn.functional.pad(width * (self._root if mix is None else self._root @ mix).T, (first, 0))
         _, slopes = exact.likelihood.total(self._values + torch.cat([moves, -moves]), exact.rows)
         tilt = (slopes - slope).sum(0) / (2 * width**2)
         shift = self._root @ (tilt[first:] @ self._root)

@@ -20,17 +20,13 @@ Z = NormalDist().inv_cdf(0.975)
 _NEAR, _ON = 2.0, 30.0
 
 
-def _profile_limits(
-    layout: Layout, objective: Function, values: Tensor, near: Tensor, root: Tensor
-) -> Tensor:
+def _profile_limits(layout: Layout, objective: Function, values: Tensor, near: Tensor, root: Tensor) -> Tensor:
     """For each position in `near`, the values at which raising it has cost the profile likelihood Z² / 2.
 
     The others follow by a few Newton steps within the directions `root`, in which the peak is curved.
     """
     peak = objective(layout.free(values)[None])
-    probability = torch.tensor(
-        [layout.supports[at] == "probability" for at in near.tolist()], device=values.device
-    )
+    probability = torch.tensor([layout.supports[at] == "probability" for at in near.tolist()], device=values.device)
     low = values[near].log().clamp_min(-25)
     high, best = torch.where(probability, 7.0, 3.0).to(values), values.repeat(len(near), 1)
     for _ in range(13):
@@ -78,9 +74,9 @@ def _intervals(program: Program, objective: Objective, exact: Exact, expansion: 
     room = torch.where(probability, estimate.minimum(1 - estimate), estimate.where(positive, torch.inf))
     close = (sd > _NEAR * room) | ((room <= 0) & (sd > 0))
     if close.any():
-        near = (
-            layout.bounded & (pushforward(layout.values, free, root.T).norm(dim=0) > _NEAR * values)
-        ).nonzero()[:, 0]
+        near = (layout.bounded & (pushforward(layout.values, free, root.T).norm(dim=0) > _NEAR * values)).nonzero()[
+            :, 0
+        ]
         curvatures, axes = torch.linalg.eigh(precision)
         firm = axes[:, curvatures > _NEAR**-2] / curvatures[curvatures > _NEAR**-2].sqrt()
         reached = program.report(_profile_limits(layout, objective.using(exact), values, near, firm))
@@ -90,9 +86,7 @@ def _intervals(program: Program, objective: Objective, exact: Exact, expansion: 
 
     # A parameter that ran into its limit, or along a flat direction, has no finite estimate.
     walled = (
-        pushforward(
-            lambda x: program.report(layout.values(x)), free, objective.overshoot(free).sign().abs()[None]
-        )[0]
+        pushforward(lambda x: program.report(layout.values(x)), free, objective.overshoot(free).sign().abs()[None])[0]
         != 0
     )
     scale = pushforward(program.report, values, torch.ones_like(values)[None])[0].abs()
@@ -108,16 +102,10 @@ def maximum_likelihood(run: Run, starts: Tensor) -> Outcome:
     peak = ascend(run, starts, bayesian=False)
     values = program.align(peak.values[None], peak.values)[0]
     exact = Exact(program.likelihood(values[None], run.rows, peak.likelihood), run.rows)
-    expansion = settled_expansion(
-        run, exact, Quadratic.of(exact, values, values.new_zeros(())), bayesian=False
-    )
+    expansion = settled_expansion(run, exact, Quadratic.of(exact, values, values.new_zeros(())), bayesian=False)
     objective = Objective.near(program.layout, exact, expansion, bayesian=False)
-    log_likelihood = expansion.value + (
-        objective.laplace.correction(expansion.slope) if objective.laplace else 0
-    )
-    outcome = Outcome(
-        values, float(log_likelihood), intervals=_intervals(program, objective, exact, expansion)
-    )
+    log_likelihood = expansion.value + (objective.laplace.correction(expansion.slope) if objective.laplace else 0)
+    outcome = Outcome(values, float(log_likelihood), intervals=_intervals(program, objective, exact, expansion))
     if not peak.converged:
         outcome.problems.append("the Newton steps did not settle")
     if not exact.likelihood.accurate:

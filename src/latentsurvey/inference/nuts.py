@@ -41,9 +41,7 @@ def sample(run: Run, starts: Tensor) -> Outcome:
         for _ in range(CHAINS):
             start = {"whitened": normal(guide.mean.shape, run.generator, guide.mean)}
             kernel = NUTS(potential_fn=potential, step_size=0.5, target_accept_prob=0.85, max_tree_depth=8)
-            mcmc = MCMC(
-                kernel, run.options.draws or DRAWS, WARMUP, start, hook_fn=record, disable_progbar=True
-            )
+            mcmc = MCMC(kernel, run.options.draws or DRAWS, WARMUP, start, hook_fn=record, disable_progbar=True)
             mcmc.run()
             chains.append(mcmc.get_samples()["whitened"])
     draws = run.program.align(layout.values(guide.at(torch.cat(chains))), layout.values(guide.mean))

@@ -56,9 +56,7 @@ class FitOptions(Settings):
     @pydantic.model_validator(mode="after")
     def _meaningful(self) -> Self:
         if self.method != "svi" and self.guide not in ("auto", "marginal"):
-            raise ValueError(
-                f"guide = {self.guide!r} needs method = 'svi': {self.method!r} integrates respondents out"
-            )
+            raise ValueError(f"guide = {self.guide!r} needs method = 'svi': {self.method!r} integrates respondents out")
         if self.method != "svi" and not self.refine:
             raise ValueError(f"refine = false needs method = 'svi': {self.method!r} has no guide to report")
         if self.method != "nuts" and self.draws:

@@ -117,7 +117,5 @@ def repair(
         state.relearn_shape(free)
         needed = 1.2 * len(free) / chains * max(wanted / effective, 5 / per_chain)
         limit = (max_gradients - state.gradients) / cost
-        iterations = 4 + int(
-            max(12, min(needed, 5 * iterations, limit), 0 if before is None else 1.2 * iterations)
-        )
+        iterations = 4 + int(max(12, min(needed, 5 * iterations, limit), 0 if before is None else 1.2 * iterations))
         before = mean, effective

@@ -30,9 +30,7 @@ class _Adam:
     def ascend(self, gradients: Sequence[Tensor], rate: float) -> None:
         self.steps += 1
         rate *= math.sqrt(1 - 0.98**self.steps) / (1 - 0.8**self.steps)
-        for parameter, gradient, (first, second) in zip(
-            self.parameters, gradients, self.moments, strict=True
-        ):
+        for parameter, gradient, (first, second) in zip(self.parameters, gradients, self.moments, strict=True):
             first.lerp_(gradient, 0.2)
             second.lerp_(gradient.square(), 0.02)
             parameter.addcdiv_(first, second.sqrt().add_(1e-8), value=rate)
@@ -128,6 +126,4 @@ def train(run: Run, start: Tensor) -> Trained:
             rate /= 2
     for parameter, average in zip(adam.parameters, averages, strict=True):
         parameter.detach().copy_(average)
-    return Trained(
-        trainer.gaussian, trainer.local if isinstance(trainer.local, Encoder) else None, elbo, converged
-    )
+    return Trained(trainer.gaussian, trainer.local if isinstance(trainer.local, Encoder) else None, elbo, converged)

@@ -48,16 +48,10 @@ class Fitted:
     misfit: float = 0.0
 
 
-def _improve(
-    run: Run, layout: Layout, guide: Gaussian, log_likelihood: Function, noise: Tensor
-) -> Approximation:
+def _improve(run: Run, layout: Layout, guide: Gaussian, log_likelihood: Function, noise: Tensor) -> Approximation:
     def record(current: Gaussian, elbo: float, length: float) -> None:
         rows = len(run.rows) * len(noise) * isinstance(log_likelihood, Exact)
-        run.record(
-            Step(
-                "variational", elbo / run.rows.total, length, len(run.rows), rows, layout.values(current.mean)
-            )
-        )
+        run.record(Step("variational", elbo / run.rows.total, length, len(run.rows), rows, layout.values(current.mean)))
 
     return natural_gradient(guide, posterior_density(layout, log_likelihood), noise, record)
 
@@ -85,7 +79,7 @@ def _corrected(
             totals, slopes = exact.likelihood.total(values, run.rows)
             gaps = slopes - expansion.slope_at(values)
             (pulled,) = torch.autograd.grad((linked * gaps).sum(), free)
-        misfit = float(guide.pull(pulled @ guide.root).square().mean(0).max().sqrt())
+        misfit = float(guide.pull(pulled @ guide.root).std(0, correction=0).max())
         needed = min(most, int((misfit / 0.02) ** 2))
         if needed <= 1.5 * pairs:
             break
@@ -122,9 +116,7 @@ def fit_guide(run: Run, peak: Climber) -> Fitted:
         # Curvature changes by about the misfit for each SD that its point moves.
         if ((mean - expansion.centre) / draws.std(0)).abs().max() * min(misfit, _ROUGH) < 0.03:
             return Fitted(layout, approximation, exact, tilted, misfit)
-        expansion = settled_expansion(
-            run, exact, Quadratic.of(exact, mean, expansion.information), bayesian=True
-        )
+        expansion = settled_expansion(run, exact, Quadratic.of(exact, mean, expansion.information), bayesian=True)
     return Fitted(layout, replace(approximation, converged=False), exact, tilted, misfit)
 
 
@@ -151,9 +143,7 @@ def _density_to_repair(run: Run, fitted: Fitted) -> tuple[Function, float] | Non
 
 def summarise(run: Run, draws: Tensor) -> Outcome:
     """The outcome for aligned draws."""
-    draws = draws[
-        torch.linspace(0, len(draws) - 1, min(len(draws), 2 * DRAWS), device=draws.device).round().long()
-    ]
+    draws = draws[torch.linspace(0, len(draws) - 1, min(len(draws), 2 * DRAWS), device=draws.device).round().long()]
     mean = draws.mean(0)
     exact = Exact(run.program.likelihood(mean[None], run.rows), run.rows)
     outcome = Outcome(mean, marginal_log_likelihood(run.program.layout, exact, mean), draws)
@@ -173,9 +163,7 @@ def posterior(run: Run, starts: Tensor) -> Outcome:
 
     target = _density_to_repair(run, fitted) if run.options.refine else None
     if target is None:
-        outcome = summarise(
-            run, aligned_values(guide.at(balanced_draws(DRAWS // 2, run.generator, guide.mean)))
-        )
+        outcome = summarise(run, aligned_values(guide.at(balanced_draws(DRAWS // 2, run.generator, guide.mean))))
         if not (peak.converged and fitted.approximation.converged):
             outcome.problems.append("the natural-gradient steps did not settle")
     else:

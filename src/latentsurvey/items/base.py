@@ -17,9 +17,7 @@ from latentsurvey.program.priors import Priors
 from latentsurvey.program.sites import Parameter
 from latentsurvey.settings import Settings
 
-Columns = Annotated[
-    list[str], pydantic.BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
-]
+Columns = Annotated[list[str], pydantic.BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
 class Item(Settings):
@@ -77,9 +75,7 @@ class Family(Item):
         """A discrimination and own parameters, from the shares of the categories and the item-trait correlation."""
 
     @abstractmethod
-    def log_prob(
-        self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor
-    ) -> Tensor: ...
+    def log_prob(self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor) -> Tensor: ...
 
     @abstractmethod
     def draw(self, own: Sequence[Tensor], predictor: Tensor, uniform: Tensor) -> Tensor:
@@ -92,9 +88,7 @@ class Family(Item):
         # The tiny term keeps the gradient of the root finite where nothing is unknown.
         sd = (variance + 1e-20).sqrt()
         rule = zip(*gauss_hermite(15, signal.dtype, signal.device), strict=True)
-        return torch.stack(
-            [self.log_prob(own, signal, offset + sd * x, answers) + w for x, w in rule]
-        ).logsumexp(0)
+        return torch.stack([self.log_prob(own, signal, offset + sd * x, answers) + w for x, w in rule]).logsumexp(0)
 
     def knots(self, item: ItemCoding) -> list[float]:
         """Answers at which `log_prob` determines its value at all others."""

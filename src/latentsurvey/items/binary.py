@@ -40,9 +40,7 @@ class Binary(Family):
         stretch = 1.7 / math.sqrt(1 - loading**2)
         return stretch * loading, [stretch * cut]
 
-    def log_prob(
-        self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor
-    ) -> Tensor:
+    def log_prob(self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor) -> Tensor:
         (threshold,) = own
         sign = 2 * answers - 1
         return torch.nn.functional.logsigmoid(torch.addcmul((offset - threshold) * sign, signal, sign))

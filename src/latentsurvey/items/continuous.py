@@ -44,18 +44,14 @@ class Continuous(Family):
                 item.mean,
                 item.sd,
             ),
-            Parameter(
-                Name.of("residual_sd", item=item.name), priors.residual_scale or 5 * item.sd, unit=item.sd
-            ),
+            Parameter(Name.of("residual_sd", item=item.name), priors.residual_scale or 5 * item.sd, unit=item.sd),
         ]
 
     def start(self, shares: Tensor, correlation: float) -> tuple[float, list[float]]:
         loading = max(-0.9, min(0.9, correlation))
         return loading, [0.0, math.sqrt(1 - loading**2)]
 
-    def log_prob(
-        self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor
-    ) -> Tensor:
+    def log_prob(self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor) -> Tensor:
         intercept, sd = own
         return _normal(answers - intercept - offset, signal, sd)
 

@@ -57,9 +57,7 @@ class PredictorTerm(Term):
         positions = list(self.own[:, None, :, None])
         if rows is not None:
             positions += [effect.sd[None, :, None] for effect in self.random_effects if self.strangers]
-            positions += [
-                e.first[None, :, None] + rows.factors[e.factor].clamp_min(0) for e in self.random_effects
-            ]
+            positions += [e.first[None, :, None] + rows.factors[e.factor].clamp_min(0) for e in self.random_effects]
         return positions
 
     def _offset(self, parameters: Sequence[Tensor], rows: Rows) -> tuple[Tensor, Tensor | None]:
@@ -94,14 +92,10 @@ class PredictorTerm(Term):
     def write_features(self, rows: Rows, out: Tensor) -> None:
         self.family.write_features(self._store(rows).index_select(0, self.columns), out)
 
-    def write_answers(
-        self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None
-    ) -> None:
+    def write_answers(self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None) -> None:
         parameters = self.gather(values, out)
         slope, *own = parameters[: len(self.own)]
-        uniform = torch.rand((2, 1, self.items, len(out)), generator=generator, dtype=values.dtype).to(
-            values.device
-        )
+        uniform = torch.rand((2, 1, self.items, len(out)), generator=generator, dtype=values.dtype).to(values.device)
         predictor = slope * states
         if self.effects:
             offset, variance = self._offset(parameters, out)

@@ -43,9 +43,7 @@ class PrevalenceTerm(ProbabilityTerm):
     def write_features(self, rows: Rows, out: Tensor) -> None:
         one_hot(group_of(rows)[None], out)
 
-    def write_answers(
-        self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None
-    ) -> None:
+    def write_answers(self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None) -> None:
         """Groups are given, not drawn."""
 
 
@@ -61,13 +59,9 @@ class ResponseTerm(ProbabilityTerm):
 
     def write_features(self, rows: Rows, out: Tensor) -> None:
         codes = rows.codes.index_select(0, self.columns)
-        one_hot(
-            codes if self.groups is None else codes.where(group_of(rows) == self.groups[:, None], -1), out
-        )
+        one_hot(codes if self.groups is None else codes.where(group_of(rows) == self.groups[:, None], -1), out)
 
-    def write_answers(
-        self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None
-    ) -> None:
+    def write_answers(self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None) -> None:
         for item, column in enumerate(self.columns):
             drawn = draw_index(values[self.places[:, item]].log()[states], generator).to(torch.int8)
             if self.groups is not None:

@@ -13,8 +13,7 @@ def best_permutations(gain: Tensor) -> Tensor:
         from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
 
         solved = [
-            linear_sum_assignment(matrix, maximize=True)[1].tolist()
-            for matrix in gain[clashes].numpy(force=True)
+            linear_sum_assignment(matrix, maximize=True)[1].tolist() for matrix in gain[clashes].numpy(force=True)
         ]
         choice[clashes] = choice.new_tensor(solved)
     return choice

@@ -23,6 +23,4 @@ def even_grid(spacing: float, reach: float, device: torch.device) -> tuple[Tenso
 def gauss_hermite(size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     nodes, weights = np.polynomial.hermite_e.hermegauss(size)
     log_weights = np.log(weights / weights.sum())
-    return torch.tensor(nodes, dtype=dtype, device=device), torch.tensor(
-        log_weights, dtype=dtype, device=device
-    )
+    return torch.tensor(nodes, dtype=dtype, device=device), torch.tensor(log_weights, dtype=dtype, device=device)

@@ -15,10 +15,7 @@ def rivals(log_probs: Tensor, counts: Tensor, most: int, doubt: float) -> list[i
     for point in order[1:]:
         shortfall = totals[kept] - totals[point]
         distance = (log_probs[kept] - log_probs[point]) ** 2 @ counts
-        if (
-            shortfall[0] < doubt * distance[0].sqrt()
-            and (distance > 4 * shortfall + 1e-3 * counts.sum()).all()
-        ):
+        if shortfall[0] < doubt * distance[0].sqrt() and (distance > 4 * shortfall + 1e-3 * counts.sum()).all():
             kept.append(point)
             if len(kept) == most:
                 break

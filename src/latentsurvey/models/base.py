@@ -80,9 +80,7 @@ class Model(Settings):
             columns += [*model.factor_columns(), *filter(None, [options.counts])]
             for column, uses in Counter(select(columns, header)).items():
                 if uses > 1:
-                    raise InputError(
-                        f"The column {column!r} is used {uses} times. Check the ranges in `items`."
-                    )
+                    raise InputError(f"The column {column!r} is used {uses} times. Check the ranges in `items`.")
             return columns
 
         frame = source.load(data, options, choose)
@@ -161,9 +159,7 @@ class Model(Settings):
         known = given.as_mapping(parameters)
         implied = self.implied_data(known)
         model = self.resolved(implied.columns)
-        declared = given.declare(
-            model.by_column(), model.factor_columns(), implied, respondents, levels or {}
-        )
+        declared = given.declare(model.by_column(), model.factor_columns(), implied, respondents, levels or {})
         program = model.program(declared, model.tally(declared, None), torch.device("cpu"))
         generator = torch.Generator().manual_seed(seed)
         return simulation.simulate(program, given.values(program, known, generator), respondents, generator)

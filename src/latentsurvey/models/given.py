@@ -37,9 +37,7 @@ def as_mapping(parameters: Any) -> dict[str, float]:
             parameters = table["estimate"].dropna()
         return {str(name): float(value) for name, value in parameters.items()}
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise InputError(
-            "Parameters are numbers by name, or a table with `parameter` and `estimate`."
-        ) from None
+        raise InputError("Parameters are numbers by name, or a table with `parameter` and `estimate`.") from None
 
 
 def indices(parameters: Mapping[str, float], quantity: str) -> Iterator[str]:
@@ -63,12 +61,8 @@ def declare(
         return coding.declare(requests, {}).model_copy(update={"factors": learned.factors})
     chosen = {name: levels.get(name) or implied.levels.get(name, []) for name in factors}
     for name in (name for name, found in chosen.items() if not found):
-        raise InputError(
-            f"Nothing gives the levels of {name!r}. Pass `levels`, or respondents who have that column."
-        )
-    return coding.declare(
-        requests, {name: range(1, n + 1) if isinstance(n, int) else n for name, n in chosen.items()}
-    )
+        raise InputError(f"Nothing gives the levels of {name!r}. Pass `levels`, or respondents who have that column.")
+    return coding.declare(requests, {name: range(1, n + 1) if isinstance(n, int) else n for name, n in chosen.items()})
 
 
 def _complete(probabilities: Tensor) -> None:
@@ -81,20 +75,14 @@ def _complete(probabilities: Tensor) -> None:
 def values(program: Program, parameters: Mapping[str, float], generator: torch.Generator) -> Tensor:
     layout = program.layout
     # Every quantity is one of the values, some under a second name.
-    places = (
-        program.report(layout.from_units(torch.arange(len(layout.names)).double())).round().long().tolist()
-    )
+    places = program.report(layout.from_units(torch.arange(len(layout.names)).double())).round().long().tolist()
     place_of = {str(quantity.name): place for quantity, place in zip(program.quantities, places, strict=True)}
     units = torch.full_like(layout.unit, torch.nan)
     for name, value in parameters.items():
         if name not in place_of:
             raise InputError(f"The model has no parameter {name!r}.{suggestion(name, place_of)}")
         support, place = layout.supports[place_of[name]], place_of[name]
-        if (
-            not math.isfinite(value)
-            or (support != "real" and value < 0)
-            or (support == "probability" and value > 1)
-        ):
+        if not math.isfinite(value) or (support != "real" and value < 0) or (support == "probability" and value > 1):
             raise InputError(f"{name} cannot be {value}.")
         if abs(units[place] - value) > 1e-9:
             raise InputError(f"{name} is {value}, but is also given as {units[place]:g} under another name.")

@@ -58,9 +58,7 @@ class LatentClass(Model):
     def _meaningful(self) -> Self:
         count = self.classes if isinstance(self.classes, int) else len(self.classes)
         if not 1 <= count <= MAX_CLASSES:
-            raise ValueError(
-                f"the number of classes must be from 1 to the limit of {MAX_CLASSES}, not {count}"
-            )
+            raise ValueError(f"the number of classes must be from 1 to the limit of {MAX_CLASSES}, not {count}")
         if isinstance(self.classes, list) and len(set(map(key, self.classes))) < max(count, 2):
             raise ValueError(f"named classes must be two or more different answers, not {self.classes}")
         if self.measurement == "separate" and self.groups is None:

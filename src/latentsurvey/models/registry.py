@@ -26,9 +26,7 @@ KINDS: dict[str, type[Model]] = {"item-response": ItemResponse, "latent-class": 
 def model_from(table: Mapping[str, Any]) -> Model:
     kind = table.get("kind")
     if not isinstance(kind, str) or kind not in KINDS:
-        raise InputError(
-            f"`kind` must be one of {', '.join(KINDS)}, not {kind!r}.{suggestion(str(kind), KINDS)}"
-        )
+        raise InputError(f"`kind` must be one of {', '.join(KINDS)}, not {kind!r}.{suggestion(str(kind), KINDS)}")
     return KINDS[kind](**table)
 
 
@@ -38,9 +36,7 @@ def load(folder: str | os.PathLike[str], device: str = "cpu") -> Fit:
     where = choose_device(FitOptions(device=device).device, 0)
 
     def under(prefix: str) -> dict[str, Any]:
-        return {
-            name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)
-        }
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     model = model_from(header["model"])
     program = model.program(Coding(**header["coding"]), under("tally."), where)

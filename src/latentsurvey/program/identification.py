@@ -38,9 +38,7 @@ def require_identified(program: Program, rows: Rows) -> None:
     likelihood = program.likelihood(values[None], rows[:1])
     derivatives = Derivatives(likelihood, values, layout.shared_size, torch.float64)
     # An effect_sd bears on no single row. The number of levels identifies it.
-    keep = torch.cat(
-        [torch.full((s.free_size,), s.name not in ("effect", "effect_sd")) for s in layout.sites]
-    )
+    keep = torch.cat([torch.full((s.free_size,), s.name not in ("effect", "effect_sd")) for s in layout.sites])
     directions = torch.eye(layout.free_size, dtype=values.dtype)[keep].to(device)
     jacobian = pushforward(layout.values, layout.free(values), directions)[:, : layout.shared_size]
 
@@ -49,9 +47,7 @@ def require_identified(program: Program, rows: Rows) -> None:
     pool = rows[torch.randint(len(rows), (size,), generator=generator).to(device)]
     for attempt in itertools.count():
         drawn = likelihood.simulate(values, pool, generator)
-        drawn = replace(
-            drawn, codes=drawn.codes.where(pool.codes >= 0, -1), values=drawn.values + 0 * pool.values
-        )
+        drawn = replace(drawn, codes=drawn.codes.where(pool.codes >= 0, -1), values=drawn.values + 0 * pool.values)
         before, unknown = unknown.shape[1], _shrink(unknown, jacobian @ derivatives.scores(drawn))
         if not unknown.shape[1]:
             return

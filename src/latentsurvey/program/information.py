@@ -24,9 +24,7 @@ class _Slopes:
     def __init__(self, term: Term, values: Tensor, states: Tensor, rows: Rows | None) -> None:
         shape = (len(states), term.items, term.knots if rows is None else len(rows))
         self.positions, self.effects = term.positions(rows), term.effects
-        self._inputs = [
-            tensor.expand(shape).requires_grad_() for tensor in term.gather(values.detach(), rows)
-        ]
+        self._inputs = [tensor.expand(shape).requires_grad_() for tensor in term.gather(values.detach(), rows)]
         log_prob = term.log_prob(self._inputs, states.to(values.dtype)[:, None, None], rows)
         self._first = gradients(log_prob.sum(), self._inputs, again=True)
         self.log_prob = log_prob.detach()
@@ -45,9 +43,7 @@ class _Slopes:
 
 
 def _scatter(matrix: Tensor, rows: Tensor, columns: Tensor, amounts: Tensor) -> None:
-    matrix.view(-1).index_add_(
-        0, (rows * len(matrix) + columns).flatten(), amounts.flatten().to(matrix.dtype)
-    )
+    matrix.view(-1).index_add_(0, (rows * len(matrix) + columns).flatten(), amounts.flatten().to(matrix.dtype))
 
 
 @dataclass(frozen=True)
@@ -93,9 +89,7 @@ class Derivatives:
             return_inverse=True
         )
         self._slopes = (
-            values.new_zeros(states, len(pairs))
-            .scatter_add_(1, pair, torch.cat([empty, *slopes], 1))
-            .T.to(dtype)
+            values.new_zeros(states, len(pairs)).scatter_add_(1, pair, torch.cat([empty, *slopes], 1)).T.to(dtype)
         )
         self._value, self._feature = pairs // likelihood.width, pairs % likelihood.width
 
@@ -104,10 +98,7 @@ class Derivatives:
         # Outer products need long rows to run well, whatever that does to the cache.
         for chunk in rows.chunks(max(2048, likelihood.chunk_size(len(self._value)))):
             features = likelihood.features(chunk, self.dtype)
-            direct = [
-                _Slopes(term, self.values.to(self.dtype), likelihood.states, chunk)
-                for term in likelihood.direct
-            ]
+            direct = [_Slopes(term, self.values.to(self.dtype), likelihood.states, chunk) for term in likelihood.direct]
             posterior = self._table @ features
             for term in direct:
                 posterior += term.log_prob.sum(1)
@@ -138,9 +129,7 @@ class Derivatives:
         matrix = self.values.new_zeros(len(self.values), len(self.values))
         moments = torch.zeros_like(self._table, dtype=torch.float64)
         continuous = self.likelihood.continuous
-        squares = moments.new_zeros(
-            0 if continuous else len(moments), self.likelihood.width, self.likelihood.width
-        )
+        squares = moments.new_zeros(0 if continuous else len(moments), self.likelihood.width, self.likelihood.width)
         for chunk, features, direct, posterior in self._chunks(rows):
             counts, linked = chunk.counts.to(self.dtype), features[self._feature]
             weights = posterior * counts
@@ -160,9 +149,7 @@ class Derivatives:
             # E[s sᵀ] class by class, since each class moves few of the values.
             (used,) = slopes.nonzero(as_tuple=True)
             value, feature, slope = self._value[used], self._feature[used], slopes[used]
-            _scatter(
-                matrix, value[:, None], value, -square[feature[:, None], feature] * slope[:, None] * slope
-            )
+            _scatter(matrix, value[:, None], value, -square[feature[:, None], feature] * slope[:, None] * slope)
         blocks = moments.split([*(term.log_prob[0].numel() for term in self._tabled), 1], 1)
         for term, block in zip(self._tabled, blocks, strict=False):
             term.subtract_curvature(block.reshape(term.log_prob.shape), matrix)

@@ -18,9 +18,7 @@ MAX_PARAMETERS = 10_000
 def require_room(parameters: int, remedy: str) -> None:
     """Refuse a model that is too large, before anything of its size is built."""
     if parameters > MAX_PARAMETERS:
-        raise InputError(
-            f"The model has {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. {remedy}"
-        )
+        raise InputError(f"The model has {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. {remedy}")
 
 
 class Layout:
@@ -51,9 +49,7 @@ class Layout:
         return self.free_size - (self.effects.free_size if self.effects else 0)
 
     def positions(self, names: Iterable[Name]) -> Tensor:
-        return torch.tensor(
-            [self._positions[name] for name in names], dtype=torch.int64, device=self.unit.device
-        )
+        return torch.tensor([self._positions[name] for name in names], dtype=torch.int64, device=self.unit.device)
 
     def centred(self, centring: Tensor) -> "Layout":
         """The same values with other free coordinates for the random effects."""

@@ -59,7 +59,7 @@ class Likelihood:
 
     def chunk_size(self, per_row: int = 0) -> int:
         """Rows in a chunk, for a caller whose own largest array has `per_row` elements in a row."""
-        return max(256, self._elements // max(self.width, self._depth, per_row))
+        return 256 * max(1, self._elements // max(self.width, self._depth, per_row) // 256)
 
     def cost(self, rows: Rows) -> float:
         """The work of one gradient at one draw, in elementwise operations.
@@ -73,9 +73,7 @@ class Likelihood:
         """(..., states, features)"""
         states = self.states.to(values.dtype)[:, None, None]
         parts = [term.evaluate(values, states, None).flatten(-2) for term in self.tabled]
-        return torch.cat(
-            [*parts, self.log_weights.to(values.dtype)[:, None].expand(*values.shape[:-1], -1, 1)], -1
-        )
+        return torch.cat([*parts, self.log_weights.to(values.dtype)[:, None].expand(*values.shape[:-1], -1, 1)], -1)
 
     def features(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         """(features, rows)"""
@@ -105,17 +103,13 @@ class Likelihood:
 
     def log_conditional(self, values: Tensor, states: Tensor, rows: Rows) -> Tensor:
         """log p(row | trait) as (..., states, rows), at each row's own `states` (..., states, rows)."""
-        return self._add_up(self.terms, values, states.unsqueeze(-2), rows) + self._log_scale(rows).to(
-            values.dtype
-        )
+        return self._add_up(self.terms, values, states.unsqueeze(-2), rows) + self._log_scale(rows).to(values.dtype)
 
     def log_prob(self, values: Tensor, rows: Rows) -> Tensor:
         """Each row's log-likelihood, (..., rows)."""
         size = self.chunk_size(len(self.states) * values[..., 0].numel())
         table = self.table(values)
-        return torch.cat(
-            [self.log_joint(values, chunk, table).logsumexp(-2) for chunk in rows.chunks(size)], -1
-        )
+        return torch.cat([self.log_joint(values, chunk, table).logsumexp(-2) for chunk in rows.chunks(size)], -1)
 
     def total(self, values: Tensor, rows: Rows, *, gradient: bool = True) -> tuple[Tensor, Tensor]:
         """The counted sum of `log_prob` at each row of `values` (draws, values), and its gradient or zeros.
@@ -127,10 +121,18 @@ class Likelihood:
             results = [self._total(part.detach(), rows, gradient) for part in values.split(group)]
         return torch.cat([total for total, _ in results]), torch.cat([slope for _, slope in results])
 
+    def _summable(self, table: Tensor, dtype: torch.dtype) -> Tensor:
+        """The table in steps so coarse that a row's sum of entries is exact.
+
+        Rounding in those sums is the same for most rows, and would add up to a whole unit in a million.
+        """
+        step = 2.0 ** (1 + sum(term.items for term in self.tabled).bit_length()) * torch.finfo(dtype).eps / 2
+        return table if dtype == torch.float64 else ((table / step).round() * step).to(dtype)
+
     def _total(self, values: Tensor, rows: Rows, gradient: bool) -> tuple[Tensor, Tensor]:
         dtype, slope, total = rows.dtype, torch.zeros_like(values), values.new_zeros(len(values))
         table = self.table(values.requires_grad_(gradient))
-        rounded, moments = table.detach().to(dtype), torch.zeros_like(table)
+        rounded, moments = self._summable(table.detach(), dtype), torch.zeros_like(table)
         for chunk in rows.chunks(self.chunk_size()):
             features, counts = self.features(chunk, dtype), chunk.counts.to(dtype)
             total += self._log_scale(chunk) @ chunk.counts
@@ -144,14 +146,12 @@ class Likelihood:
                     weights += direct.detach()
                 log_marginal, scale = exponentiate_(weights)
                 total[part] += log_marginal.double() @ chunk.counts
-                if gradient:
-                    weights *= counts / scale
-                    moments[part] += weights @ features.T
-                    if self.direct:
-                        slope[part] += torch.autograd.grad(direct.flatten() @ weights.flatten(), leaf)[0]
-        if gradient and table.requires_grad:
-            # Every row shares the table's rounding, so it adds up instead of averaging out. Undo it.
-            total += (moments * (table.detach() - rounded)).sum((1, 2))
+                moments[part] += weights.mul_(counts / scale) @ features.T
+                if gradient and self.direct:
+                    slope[part] += torch.autograd.grad(direct.flatten() @ weights.flatten(), leaf)[0]
+        # Every row shares the table's rounding, so it adds up instead of averaging out. Undo it.
+        total += (moments * (table.detach() - rounded)).sum((1, 2))
+        if table.requires_grad:
             slope += torch.autograd.grad((moments * table).sum(), values)[0]
         return total, slope
 

@@ -17,9 +17,7 @@ class Name:
     @classmethod
     def of(cls, quantity: str, **parts: str | None) -> Self:
         """Parts that are None are left out. `class` is a keyword, so it is passed as `class_`."""
-        return cls(
-            quantity, tuple((key.rstrip("_"), text) for key, text in parts.items() if text is not None)
-        )
+        return cls(quantity, tuple((key.rstrip("_"), text) for key, text in parts.items() if text is not None))
 
     @property
     def index(self) -> str:

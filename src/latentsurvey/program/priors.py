@@ -25,6 +25,4 @@ class Priors(Settings):
     def require_only(self, usable: set[str], owner: str) -> None:
         """Refuse a setting that would silently do nothing."""
         for key in self.model_dump(exclude_none=True).keys() - usable:
-            raise InputError(
-                f"The prior {key!r} has no meaning for {owner}, which takes {', '.join(sorted(usable))}."
-            )
+            raise InputError(f"The prior {key!r} has no meaning for {owner}, which takes {', '.join(sorted(usable))}.")

@@ -24,9 +24,7 @@ class AnswerMatrix:
         self.items = len(coding.items)
         self._continuous = [j for j, item in enumerate(coding.items) if item.scale == "continuous"]
         self._categorical = [j for j, item in enumerate(coding.items) if item.scale != "continuous"]
-        scales = torch.tensor(
-            [[item.mean, item.sd] for item in coding.items], dtype=torch.float64, device=device
-        )
+        scales = torch.tensor([[item.mean, item.sd] for item in coding.items], dtype=torch.float64, device=device)
         self._mean, self._sd = scales[self._continuous].T
 
     def of(self, rows: Rows) -> Tensor:
@@ -65,9 +63,7 @@ class Answers(dist.TorchDistribution):
 
     def _each(self, batch: torch.Size) -> list[tuple[Tensor, Tensor | None]]:
         values = self._values.expand(*batch[:-1], -1).reshape(-1, self._values.shape[-1])
-        traits = (
-            [None] * len(values) if self._trait is None else self._trait.expand(batch).reshape(-1, batch[-1])
-        )
+        traits = [None] * len(values) if self._trait is None else self._trait.expand(batch).reshape(-1, batch[-1])
         return list(zip(values, traits, strict=True))
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -82,9 +78,7 @@ class Answers(dist.TorchDistribution):
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         batch = torch.Size([*sample_shape, *self.batch_shape])
-        drawn = [
-            self._likelihood.simulate(values, self._rows, None, trait) for values, trait in self._each(batch)
-        ]
+        drawn = [self._likelihood.simulate(values, self._rows, None, trait) for values, trait in self._each(batch)]
         return torch.stack([self._matrix.of(rows) for rows in drawn]).view(*batch, -1)
 
 
@@ -107,9 +101,7 @@ class PyroModel:
 
     def plate(self, index: Tensor | None) -> pyro.plate:
         size = None if index is not None or self.batch_size is None else min(self.batch_size, len(self.rows))
-        return pyro.plate(
-            "respondents", len(self.rows), size, index, dim=-1, device=str(self.rows.counts.device)
-        )
+        return pyro.plate("respondents", len(self.rows), size, index, dim=-1, device=str(self.rows.counts.device))
 
     @staticmethod
     def counted(rows: Rows) -> poutine.scale_messenger.ScaleMessenger:

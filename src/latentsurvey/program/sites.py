@@ -110,9 +110,7 @@ class Slopes(Locations):
         self.limits = (-15.0, 15.0)
 
     def prior(self, earlier: Mapping[str, Tensor]) -> dist.TorchDistribution:
-        return (
-            super().prior(earlier) if self.anchor is None else _AnchoredNormal(self.prior_scale, self.anchor)
-        )
+        return super().prior(earlier) if self.anchor is None else _AnchoredNormal(self.prior_scale, self.anchor)
 
 
 class Scales(Site):

@@ -50,9 +50,7 @@ class Term(ABC):
         """Fill `out` (items, knots, rows) so that weighting the knots by it gives each row's log-probability."""
 
     @abstractmethod
-    def write_answers(
-        self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None
-    ) -> None:
+    def write_answers(self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None) -> None:
         """Overwrite these items' answers in `out` with draws, given one vector of values and each row's state."""
 
     def offsets(self, values: Tensor, rows: Rows) -> Tensor:

@@ -68,16 +68,12 @@ class TensorBoard:
         if self._held_out:
             scalars["fit/held_out_log_likelihood"] = self._held_out(step.values)
         summary = Summary()
-        reported = self._program.report(self._program.align(step.values[None], step.values)[0]).numpy(
-            force=True
-        )
+        reported = self._program.report(self._program.align(step.values[None], step.values)[0]).numpy(force=True)
         for quantity, places in self._places.items():
             if len(places) > MAX_CURVES:
                 summary.value.add(tag=f"{quantity}/all", histo=_histogram(reported[places]))
             else:
-                scalars |= {
-                    f"{quantity}/{self._program.quantities[at].name.index}": reported[at] for at in places
-                }
+                scalars |= {f"{quantity}/{self._program.quantities[at].name.index}": reported[at] for at in places}
         for tag, number in scalars.items():
             if number is not None:
                 summary.value.add(tag=tag, simple_value=number)
@@ -86,11 +82,7 @@ class TensorBoard:
 
     def log_result(self, metrics: Mapping[str, float]) -> None:
         self._write(
-            Summary(
-                value=[
-                    Summary.Value(tag=f"result/{key}", simple_value=float(x)) for key, x in metrics.items()
-                ]
-            )
+            Summary(value=[Summary.Value(tag=f"result/{key}", simple_value=float(x)) for key, x in metrics.items()])
         )
 
     def close(self) -> None:

@@ -26,9 +26,7 @@ def _line(row: Any) -> list[str]:
     """The row's numbers, to the second significant digit of their uncertainty."""
     spread = row.sd if row.sd > 0 else (row.upper - row.lower) / 4
     decimals = min(max(1 - math.floor(math.log10(spread)), 0), 12) if 0 < spread < math.inf else 3
-    numbers = [
-        "" if math.isnan(x) else f"{x:.{decimals}f}" for x in (row.estimate, row.sd, row.lower, row.upper)
-    ]
+    numbers = ["" if math.isnan(x) else f"{x:.{decimals}f}" for x in (row.estimate, row.sd, row.lower, row.upper)]
     # A label must not be able to send commands to the terminal.
     name = "".join(character if character.isprintable() else "?" for character in row.Index)
     return [name, *numbers, "" if row.status == "ok" else row.status]
@@ -53,9 +51,7 @@ def render(title: str, summary: pd.DataFrame, metrics: Mapping[str, Any], notes:
         for name, *numbers, status in cells
     ]
     figures = [
-        f"{key} {metrics[key]:,.{0 if isinstance(metrics[key], int) else 2}f}"
-        for key in _SHOWN
-        if key in metrics
+        f"{key} {metrics[key]:,.{0 if isinstance(metrics[key], int) else 2}f}" for key in _SHOWN if key in metrics
     ]
     omitted = [f"The full summary also has {sizes[quantity]:,} rows of {quantity}." for quantity in hidden]
     verdict = "converged" if metrics["converged"] else "NOT CONVERGED"

@@ -71,9 +71,7 @@ class Fit:
         """Posterior draws, with a column for each estimated row of the summary."""
         if self._outcome.draws is None:
             raise InputError("Maximum likelihood has no posterior draws. Fit with method = 'svi'.")
-        table = pd.DataFrame(
-            self._program.report(self._outcome.draws).numpy(force=True), columns=self._summary.index
-        )
+        table = pd.DataFrame(self._program.report(self._outcome.draws).numpy(force=True), columns=self._summary.index)
         return table.loc[:, self._summary["status"] != "not estimated"]
 
     def scores(self, data: Any = None, *, keep: Sequence[str] = (), **reading: Any) -> pd.DataFrame:

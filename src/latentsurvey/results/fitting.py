@@ -48,9 +48,7 @@ def _hold_out(
     device = problem.rows.counts.device
     kept, aside = (rows.to(device) for rows in problem.rows.to(torch.device("cpu")).split(share, generator))
     if not len(kept) or not len(aside):
-        raise InputError(
-            f"holdout = {share} leaves {kept.total:g} respondents to fit and {aside.total:g} to test on."
-        )
+        raise InputError(f"holdout = {share} leaves {kept.total:g} respondents to fit and {aside.total:g} to test on.")
 
     def held_out(values: Tensor) -> float:
         likelihood = problem.program.scoring_likelihood(values[None], aside)
@@ -61,8 +59,7 @@ def _hold_out(
 
 def _history(steps: list[Step], started: float) -> pd.DataFrame:
     records = [
-        (s.stage, np.nan if s.elbo is None else s.elbo, s.step_size, s.batch_size, s.time - started)
-        for s in steps
+        (s.stage, np.nan if s.elbo is None else s.elbo, s.step_size, s.batch_size, s.time - started) for s in steps
     ]
     return pd.DataFrame(records, columns=["stage", "elbo", "step_size", "batch_size", "seconds"])
 
@@ -80,9 +77,7 @@ def fit(prepare: Callable[[], Problem], options: FitOptions, log_dir: str | os.P
                 "model": type(problem.model).__name__,
                 "items": len(program.coding.items),
             }
-            board = stack.enter_context(
-                closing(TensorBoard(Path(log_dir).expanduser(), program, settings, held_out))
-            )
+            board = stack.enter_context(closing(TensorBoard(Path(log_dir).expanduser(), program, settings, held_out)))
             observers.append(board)
         run = Run(program, rows, options, generator, observers)
         outcome = infer(run)

@@ -52,7 +52,5 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not whole:
         raise InputError(f"{path} is damaged, or is not a saved fit. Copy it again, or fit again.")
     if version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade latentsurvey."
-        )
+        raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade latentsurvey.")
     return json.loads(metadata["header"]), tensors

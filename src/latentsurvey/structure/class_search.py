@@ -15,9 +15,7 @@ DEFAULT_STARTS = 32
 SMALL_TABLE, SMALL_TABLE_STARTS = 512, 128
 
 
-def _em(
-    layout: Layout, likelihood: Likelihood, rows: Rows, values: Tensor, steps: int
-) -> tuple[Tensor, Tensor]:
+def _em(layout: Layout, likelihood: Likelihood, rows: Rows, values: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """The values (starts, values) after some steps, and the rows' log-likelihoods before the last."""
     places = torch.cat([term.positions(None)[0].flatten(1) for term in likelihood.terms], 1)
     back = places.flatten().argsort()
@@ -30,16 +28,11 @@ def _em(
         log_probs, total = exponentiate_(weights)
         # A little weight in every cell keeps the next steps off the boundary, where gradients vanish.
         expected = (weights.mul_(counts / total) @ features.T).flatten(1)[:, back] + 0.02
-        values = (
-            expected
-            / expected.new_zeros(len(values), len(lengths)).index_add_(1, vector, expected)[:, vector]
-        )
+        values = expected / expected.new_zeros(len(values), len(lengths)).index_add_(1, vector, expected)[:, vector]
     return values.double(), log_probs.double()
 
 
-def search(
-    layout: Layout, likelihood: Likelihood, rows: Rows, count: int | None, generator: torch.Generator
-) -> Tensor:
+def search(layout: Layout, likelihood: Likelihood, rows: Rows, count: int | None, generator: torch.Generator) -> Tensor:
     """The best few distinct solutions (solutions, values), best first."""
     small = len(rows) <= SMALL_TABLE
     count = count or (SMALL_TABLE_STARTS if small else DEFAULT_STARTS)

@@ -115,15 +115,11 @@ class ClassProgram(Program):
         sites = [Simplexes("prevalence", shares, len(self.classes), device)]
         for length, units in blocks.items():
             responses = [
-                Parameter(
-                    name, item_priors[coding.items[item].name].over(priors).response_concentration or 0.5
-                )
+                Parameter(name, item_priors[coding.items[item].name].over(priors).response_concentration or 0.5)
                 for part, item in units
                 for name in self._responses(part, item)
             ]
-            sites.append(
-                Simplexes("response" if len(blocks) == 1 else f"response_{length}", responses, length, device)
-            )
+            sites.append(Simplexes("response" if len(blocks) == 1 else f"response_{length}", responses, length, device))
         self.layout = Layout(sites)
 
         self._places = self.layout.split(torch.arange(len(self.layout.names), device=device))
@@ -131,16 +127,12 @@ class ClassProgram(Program):
         terms = []
         for site, units in zip(sites[1:], blocks.values(), strict=True):
             parts, items = torch.tensor(units, device=device).T.contiguous()
-            places = (
-                self._places[site.name].view(len(units), len(self.classes), -1).transpose(0, 1).contiguous()
-            )
+            places = self._places[site.name].view(len(units), len(self.classes), -1).transpose(0, 1).contiguous()
             terms.append(ResponseTerm(places, items, parts if separate else None))
         self._responses_terms = terms
         zeros = torch.zeros(len(self.classes), dtype=torch.float64, device=device)
         states = torch.arange(len(zeros)).to(zeros)
-        self._likelihood = Likelihood(
-            [PrevalenceTerm(self._shares[:, None]), *terms], states, zeros, False, zeros[:0]
-        )
+        self._likelihood = Likelihood([PrevalenceTerm(self._shares[:, None]), *terms], states, zeros, False, zeros[:0])
         self._declare_quantities()
 
     def _meanings(self, classes: Sequence[Label]) -> list[list[int]]:
@@ -169,20 +161,14 @@ class ClassProgram(Program):
 
     def _responses(self, part: int, item: int) -> list[Name]:
         categories = range(len(self.coding.items[item].labels))
-        return [
-            self.response(part, item, category, k)
-            for k in range(len(self.classes))
-            for category in categories
-        ]
+        return [self.response(part, item, category, k) for k in range(len(self.classes)) for category in categories]
 
     def error_rates(self) -> dict[Name, Name]:
         """With two named classes, each error rate and the response probability that it is."""
         if self.meanings is None or len(self.classes) != 2:
             return {}
         return {
-            Name.of(quantity, item=item.name, group=group): self.response(
-                part, j, self.meanings[j][1 - truth], truth
-            )
+            Name.of(quantity, item=item.name, group=group): self.response(part, j, self.meanings[j][1 - truth], truth)
             for truth, quantity in enumerate(["false_positive", "false_negative"])
             for part, group in enumerate(self.parts)
             for j, item in enumerate(self.coding.items)
@@ -193,18 +179,12 @@ class ClassProgram(Program):
         sources = {name: name for name in self.layout.sites[0].names} | self.error_rates()
         sources |= {name: name for unit in units for name in self._responses(*unit)}
         present = set(self.layout.names)
-        self.quantities = [
-            Quantity(name, "probability", source in present) for name, source in sources.items()
-        ]
-        self._reported = self.layout.positions(
-            s if s in present else self.layout.names[0] for s in sources.values()
-        )
+        self.quantities = [Quantity(name, "probability", source in present) for name, source in sources.items()]
+        self._reported = self.layout.positions(s if s in present else self.layout.names[0] for s in sources.values())
 
     def _part_places(self, part: int) -> Tensor:
         """(classes, values): where each class's values in a part lie, prevalences first."""
-        blocks = [
-            t.places if t.groups is None else t.places[:, t.groups == part] for t in self._responses_terms
-        ]
+        blocks = [t.places if t.groups is None else t.places[:, t.groups == part] for t in self._responses_terms]
         shares = self._shares[:, part, None] if self.separate else self._shares
         return torch.cat([shares, *(block.flatten(1) for block in blocks)], 1)
 
@@ -245,9 +225,7 @@ class ClassProgram(Program):
         assert self.meanings is not None
         classes = range(len(self.classes))
         items = self._asked[part].nonzero()[:, 0].tolist()
-        names = (
-            self.response(part, j, self.meanings[j][c], k) for j in items for c in classes for k in classes
-        )
+        names = (self.response(part, j, self.meanings[j][c], k) for j in items for c in classes for k in classes)
         return draws[:, self.layout.positions(names)].view(len(draws), -1, len(classes), len(classes)).sum(1)
 
     def align(self, draws: Tensor, reference: Tensor) -> Tensor:

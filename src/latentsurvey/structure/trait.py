@@ -28,9 +28,7 @@ from latentsurvey.structure.loadings import one_factor_loadings
 
 def _columns(coding: Coding) -> dict[str, int]:
     """Each item's row in `Rows.values` if it is continuous, and otherwise in `Rows.codes`."""
-    kinds = (
-        [item.name for item in coding.items if (item.scale == "continuous") == kind] for kind in (True, False)
-    )
+    kinds = ([item.name for item in coding.items if (item.scale == "continuous") == kind] for kind in (True, False))
     return {name: column for names in kinds for column, name in enumerate(names)}
 
 
@@ -90,9 +88,7 @@ def _sites(
             declared["effect"] += [Parameter(name, math.nan, unit=item.sd) for name in names]
     kinds = {"threshold": Locations, "intercept": Locations, "residual_sd": Residuals, "effect_sd": Scales}
     sites: list[Site] = [Slopes(declared["discrimination"], anchor, device)]
-    sites += [
-        kind(quantity, declared[quantity], device) for quantity, kind in kinds.items() if quantity in declared
-    ]
+    sites += [kind(quantity, declared[quantity], device) for quantity, kind in kinds.items() if quantity in declared]
     return [*sites, Effects(declared["effect"], owners, device)] if owners else sites
 
 
@@ -134,9 +130,7 @@ class TraitProgram(Program):
             factor = [factor.name for factor in self.coding.factors].index(term)
             level = self.coding.factors[factor].labels[0]
             sd = self.layout.positions(Name.of("effect_sd", item=item.name, term=term) for item in items)
-            first = self.layout.positions(
-                Name.of("effect", item=item.name, term=term, level=level) for item in items
-            )
+            first = self.layout.positions(Name.of("effect", item=item.name, term=term, level=level) for item in items)
             effects.append(RandomEffect(factor, sd, first))
         return PredictorTerm(
             family,
@@ -148,10 +142,7 @@ class TraitProgram(Program):
 
     def _on_grid(self, rows: Rows, spacing: float, reach: float) -> Likelihood:
         unknown = (rows.factors < 0).any(1).tolist()
-        terms = [
-            replace(term, strangers=any(unknown[e.factor] for e in term.random_effects))
-            for term in self._terms
-        ]
+        terms = [replace(term, strangers=any(unknown[e.factor] for e in term.random_effects)) for term in self._terms]
         return Likelihood(terms, *even_grid(spacing, reach, self._log_units.device), True, self._log_units)
 
     def _sharpness(self, values: Tensor) -> Tensor:
@@ -200,9 +191,7 @@ class TraitProgram(Program):
         ]
         loadings = one_factor_loadings(answers, sample.counts)
         first = self._from_margins([total / total.sum() for total in totals], loadings.tolist())
-        others = self.layout.free(first) + 0.5 * normal(
-            ((count or 1) - 1, self.layout.free_size), generator, first
-        )
+        others = self.layout.free(first) + 0.5 * normal(((count or 1) - 1, self.layout.free_size), generator, first)
         return torch.cat([first[None], self.layout.values(others)])
 
     def generic_values(self, generator: torch.Generator) -> Tensor:
@@ -214,9 +203,7 @@ class TraitProgram(Program):
         """The item that sets the direction of the scale, or None where a clear majority does."""
         if self.anchor is not None:
             return self.anchor
-        return (
-            0 if slopes.sign().sum().abs() <= max(1, 0.1 * len(slopes)) and slopes.sign().std() > 0 else None
-        )
+        return 0 if slopes.sign().sum().abs() <= max(1, 0.1 * len(slopes)) and slopes.sign().std() > 0 else None
 
     def align(self, draws: Tensor, reference: Tensor) -> Tensor:
         items = len(self.coding.items)
