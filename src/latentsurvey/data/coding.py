@@ -23,7 +23,7 @@ from latentsurvey.data.items import (
 )
 from latentsurvey.data.labels import Label, label
 from latentsurvey.data.levels import Levels
-from latentsurvey.data.numbers import frequencies
+from latentsurvey.data.numbers import frequencies, holds_numbers, plain_numbers
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
 
@@ -36,6 +36,7 @@ __all__ = [
     "apply",
     "declare",
     "decode",
+    "is_numeric",
     "label",
     "learn",
 ]
@@ -48,6 +49,8 @@ class Coding(pydantic.BaseModel):
 
     items: list[ItemCoding]
     factors: list[FactorCoding]
+    numbers: list[str] = []
+    """The columns taken as plain numbers, such as weights and covariates."""
 
 
 @dataclass
@@ -60,32 +63,48 @@ class Coded:
     """(continuous items, rows): (y - mean) / sd, or NaN for no answer."""
     factors: NDArray[np.int32]
     """(factors, rows): the level's index, or -1 for none or one that the fit did not see."""
+    numbers: NDArray[np.float64]
+    """(numbers, rows): as in the data, or NaN for an empty cell."""
     counts: NDArray[np.float64]
     """(rows,): the respondents that each row stands for."""
     index: "pd.Index[Any]"
 
 
 def _allocate(
-    columns: FrameColumns, index: "pd.Index[Any]", scales: Sequence[str], factors: int, options: DataOptions
+    frame: pd.DataFrame, scales: Sequence[str], factors: int, numbers: Sequence[str], options: DataOptions
 ) -> Coded:
-    rows, continuous = len(index), scales.count("continuous")
+    """Room for the items and factors, with the columns that need no coding filled in."""
+    columns, rows, continuous = FrameColumns(frame), len(frame), scales.count("continuous")
+    plain = np.empty((len(numbers), rows), dtype=np.float64)
+    for at, name in enumerate(numbers):
+        plain[at] = plain_numbers(columns[name])
     return Coded(
         codes=np.empty((len(scales) - continuous, rows), dtype=np.int8),
         values=np.empty((continuous, rows), dtype=np.float64),
         factors=np.empty((factors, rows), dtype=np.int32),
+        numbers=plain,
         counts=np.ones(rows) if options.counts is None else frequencies(columns[options.counts]),
-        index=index,
+        index=frame.index,
     )
 
 
+def is_numeric(frame: pd.DataFrame, name: str) -> bool:
+    """Whether the column holds numbers or booleans, and not text, categories or codes with value labels."""
+    return holds_numbers(FrameColumns(frame)[name])
+
+
 def learn(
-    frame: pd.DataFrame, items: Sequence[ItemRequest], factors: Sequence[str], options: DataOptions
+    frame: pd.DataFrame,
+    items: Sequence[ItemRequest],
+    factors: Sequence[str],
+    options: DataOptions,
+    numbers: Sequence[str] = (),
 ) -> tuple[Coding, Coded]:
     """Find each item's categories or scale and each factor's levels, and code the frame by them."""
     if len(frame) == 0:
         raise InputError("The data has no rows.")
     columns = FrameColumns(frame)
-    coded = _allocate(columns, frame.index, [item.scale for item in items], len(factors), options)
+    coded = _allocate(frame, [item.scale for item in items], len(factors), numbers, options)
     counts = None if options.counts is None else coded.counts
     if counts is not None and not counts.any():
         raise InputError(f"The `counts` column {options.counts!r} is 0 in every row.")
@@ -103,13 +122,13 @@ def learn(
     for at, name in enumerate(factors):
         factor, coded.factors[at] = learn_factor(columns[name])
         factor_codings.append(factor)
-    return Coding(items=item_codings, factors=factor_codings), coded
+    return Coding(items=item_codings, factors=factor_codings, numbers=list(numbers)), coded
 
 
 def apply(coding: Coding, frame: pd.DataFrame, options: DataOptions) -> Coded:
     """Code new data as the fitted data was. Of `options` only `counts` is used: `coding` has the rest."""
     columns = FrameColumns(frame)
-    coded = _allocate(columns, frame.index, [one.scale for one in coding.items], len(coding.factors), options)
+    coded = _allocate(frame, [one.scale for one in coding.items], len(coding.factors), coding.numbers, options)
     codes, values = iter(coded.codes), iter(coded.values)
     for item in coding.items:
         if item.scale == "continuous":

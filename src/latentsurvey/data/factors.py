@@ -12,7 +12,7 @@ from latentsurvey.data.labels import Label, listing, natural, plain
 from latentsurvey.data.levels import Levels, distinct_labels
 from latentsurvey.errors import InputError
 
-MAX_LEVELS = 100_000
+MAX_LEVELS = 1_000_000
 
 
 class FactorCoding(Levels):

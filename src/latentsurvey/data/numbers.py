@@ -1,8 +1,9 @@
-"""Columns read as numbers: continuous items, counts and the sources of cuts."""
+"""Columns read as numbers: continuous items, counts, weights, covariates and the sources of cuts."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from latentsurvey.data.answers import Answers, check_missing_outside, keys
@@ -32,9 +33,25 @@ def numbers(
         if codes := [code for code in skipped | named if not isinstance(code, str)]:
             # Single-precision data holds its code -9.9 in single precision too.
             values[np.isin(data, np.array(codes, data.dtype if data.dtype.kind == "f" else float))] = np.nan
-    if np.isinf(values).any():
-        raise InputError(f"Column {column.name!r} holds infinite values. Correct them or leave them empty.")
+    if (infinite := np.isinf(values)).any():
+        shown = listing(np.unique(values[infinite]))
+        raise InputError(f"Column {column.name!r} holds infinite values ({shown}). Correct them or leave them empty.")
     return values
+
+
+def plain_numbers(column: Column) -> NDArray[np.float64]:
+    """The numbers of a column that is not an item, so that only the file's own missing codes apply."""
+    return numbers(column, column.notes.missing)
+
+
+def holds_numbers(column: Column) -> bool:
+    """Whether the column's type is one of numbers, and none of its real values has a label."""
+    if keys(column.notes.value_labels) - keys(column.notes.missing):
+        return False
+    if column.series.dtype == object:
+        kinds = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
+        return pd.api.types.infer_dtype(column.series) in kinds
+    return column.series.dtype.kind in "iufb"
 
 
 def _names(skipped: set[Label], text: str) -> bool:
