@@ -1,0 +1,38 @@
+PYTHON ?= python3
+# polca has no build for an earlier Python.
+PYTHON312 ?= python3.12
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test lint peers
+
+demo: $(INSTALLED)
+	$(BIN)/latentsurvey demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+
+# The stamp is written last, so that an install that was cut short is run again.
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@
+
+# What scripts/benchmark.py compares with, kept apart from the project's own dependencies.
+peers: .peers/jax/.installed .peers/polca/.installed
+
+.peers/jax/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install theta-irt==0.1.1 numpyro==0.22.0 pandas pyarrow
+	touch $@
+
+.peers/polca/.installed:
+	$(PYTHON312) -m venv $(@D)
+	$(@D)/bin/python -m pip install polca==0.4.0
+	touch $@
