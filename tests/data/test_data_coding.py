@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from latentsurvey.data.categories import MAX_CATEGORIES
-from latentsurvey.data.coding import Coding, ItemRequest, apply, declare, decode, label, learn
+from latentsurvey.data.coding import Coding, ItemRequest, apply, declare, decode, is_numeric, label, learn
 from latentsurvey.data.factors import MAX_LEVELS
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
@@ -273,3 +273,34 @@ def test_labels_are_the_users_own():
     item, _ = code(["<b>x</b>", "$x$", "a/b"], "nominal")
     assert item.labels == ["$x$", "<b>x</b>", "a/b"]
     assert [item.position(one) for one in (" A/B", "other")] == [2, None]
+
+
+def test_plain_numbers_are_raw():
+    frame = pd.DataFrame({"w": [9, 2.5, None], "flag": [True, False, True], "year": ["1994", "1995", "1994"]})
+    options = DataOptions(missing=[9])
+    coding, coded = learn(frame, [], ["year", "year"], options, ["w", "flag", "year"])
+    for found in (coded, apply(Coding.model_validate_json(coding.model_dump_json()), frame, options)):
+        np.testing.assert_array_equal(found.numbers, [[9, 2.5, np.nan], [1, 0, 1], [1994, 1995, 1994]])
+        assert found.factors.tolist() == [[0, 1, 0]] * 2
+
+
+@pytest.mark.parametrize(("value", "message"), [("heavy", "'w'.*'heavy'"), (-np.inf, "'w'.*-inf")])
+def test_a_plain_number_is_finite(value, message):
+    with pytest.raises(InputError, match=message):
+        learn(pd.DataFrame({"w": [1, value]}), [], [], PLAIN, ["w"])
+
+
+def test_is_numeric():
+    numeric = [[1, 2], [0.5, None], [True, None], pd.array([1, None], dtype="int8[pyarrow]")]
+    others = [["1", "2"], pd.Categorical([1, 2]), pd.to_datetime(["2020-01-01"] * 2), [1, "x"]]
+    assert all(is_numeric(pd.DataFrame({"x": values}), "x") for values in numeric)
+    assert not any(is_numeric(pd.DataFrame({"x": values}), "x") for values in others)
+
+
+def test_using_a_factor_leaves_its_coding_unchanged():
+    frame = pd.DataFrame({"g": ["N/A", "North", "Null", "NULL", None, "north ", "7"]})
+    coding, coded = learn(frame, [], ["g"], PLAIN)
+    saved = coding.model_dump_json()
+    assert [apply(coding, frame.iloc[[at]], PLAIN).factors.item() for at in range(7)] == coded.factors[0].tolist()
+    assert coding.model_dump_json() == saved
+    assert coding == Coding.model_validate_json(saved)

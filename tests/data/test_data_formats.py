@@ -277,3 +277,12 @@ def test_tagged_missing_values(name, settings, tag):
     coding, rows = coded(SHARED / "formats" / "haven" / name, [ItemRequest("x", "ordered")], **settings)
     assert rows.codes.tolist() == [[0, 1, 2, 3, 4, -1, -1, -1]]
     assert apply(coding, pd.DataFrame({"x": [tag]}), PLAIN).codes.tolist() == [[-1]]
+
+
+def test_error_cells_in_a_sheet(tmp_path):
+    path = tmp_path / "errors.xlsx"
+    pd.DataFrame({"a": [1, "#DIV/0!", 2], "b": [1, "#N/A", 2], "c": [1, 2, 3]}).to_excel(path, index=False)
+    with pytest.raises(InputError, match=r"'a'.*#DIV/0!.*row 3.*`missing`"):
+        load(path, DataOptions(), lambda header: header)
+    assert load(path, DataOptions(), lambda _: ["b"])["b"].isna().tolist() == [False, True, False]
+    assert load(path, DataOptions(missing=["#DIV/0!"]), lambda _: ["a"])["a"].isna().tolist() == [False, True, False]

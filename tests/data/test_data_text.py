@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from latentsurvey.data.coding import ItemRequest, learn
+from latentsurvey.data.coding import ItemRequest, is_numeric, learn
 from latentsurvey.data.options import DataOptions
 from latentsurvey.data.source import load
 from latentsurvey.errors import InputError
@@ -108,12 +108,25 @@ def test_another_encoding_far_down_the_file(read):
         ("Q;n\n0;1.527\n1;97\n", ",", 1527),
         ("Q;n\n0;1.527\n1;97\n", ".", 1.527),
         ('Q,n\n0,"1,527"\n', ".", 1527),
+        ("Q;n\n0;1,527\n1;97\n", ".", 1527),
+        ("Q;n\n0;1,527\n1;2,000\n", ",", 1.527),
+        ("Q;n\n0;1,527\n1;.\n", ",", 1.527),
     ],
 )
 def test_an_ambiguous_number_asks_for_decimal(read, content, decimal, number):
     with pytest.raises(InputError, match=r"'n'.*1.527.*`decimal`"):
         read(content)
     assert float(read(content, decimal=decimal)["n"].iloc[0]) == number
+
+
+@pytest.mark.parametrize("other", ["0,527", "1,5", "1234,567"])
+def test_another_number_shows_that_a_comma_is_decimal(read, other):
+    assert read(f"Q;n\n0;1,527\n1;{other}\n")["n"].iloc[0] == 1.527
+
+
+def test_numbers_written_as_text_are_numeric(read):
+    frame = read("a;b;c;d;e\n1.234,5;1;x;1;1,5\n2;.;2;N/A;2.5\n")
+    assert [is_numeric(frame, name) for name in "abcde"] == [True, True, False, True, False]
 
 
 def test_ticked_boxes_are_not_decimals(read):

@@ -13,9 +13,9 @@ from latentsurvey.data.tally import Tally, tally
 from latentsurvey.errors import InputError
 
 # What programs write for an empty cell. "None" is not among them: people give it as an answer.
-_BLANKS = frozenset({"", ".", "NaN", "nan", "<NA>", "#N/A", "NULL"})
+BLANKS = frozenset({"", ".", "NaN", "nan", "<NA>", "#N/A", "NULL"})
 # These could be real text, so they are blank only in a column of numbers.
-_BLANKS_AMONG_NUMBERS = frozenset({"na", "n/a", "#n/a", "null", "nan"})
+BLANKS_AMONG_NUMBERS = frozenset({"na", "n/a", "#n/a", "null", "nan"})
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Answers:
     ----------
     column
     most
-        The most distinct values worth looking at. With more, `too_many` is their number and there are
+        The most distinct values worth looking at. With more, `too_many` is true and there are
         no answers, so that a column of ids is refused at once.
     keep
         Keys of text that is an answer here, though it looks like a blank.
@@ -71,13 +71,15 @@ class Answers:
         self.all: list[Answer] = []
         occurs = self.tally.occurs()
         slots = np.flatnonzero(occurs | self.tally.ordered).tolist()
-        self.too_many = len(slots) if most is not None and len(slots) > most else 0
+        self.too_many = most is not None and len(slots) > most
         if self.too_many:
             return
         codes = {slot: plain(self.tally.values[slot]) for slot in slots}
+        # Values of rows that are not here have no slot, so they go by negative numbers.
+        codes |= {-1 - at: code for at, code in enumerate(column.elsewhere)}
         codes = {slot: code for slot, code in codes.items() if not _blank(code, keep)}
         texts = {code.casefold() for code in codes.values() if isinstance(code, str)}
-        dropped = texts.difference(keep) if texts <= _BLANKS_AMONG_NUMBERS else set()
+        dropped = texts.difference(keep) if texts <= BLANKS_AMONG_NUMBERS else set()
         value_labels = {key(code): text for code, text in column.notes.value_labels.items()}
         merged: dict[Label, Answer] = {}
         for slot, code in codes.items():
@@ -85,10 +87,11 @@ class Answers:
             if name in dropped:
                 continue
             answer = merged.setdefault(name, Answer(code, value_labels.get(name)))
-            if answer.slots:
+            if answer.code is not code:
                 answer.code = min(answer.code, code, key=_plainest)
-            answer.occurs |= bool(occurs[slot])
-            answer.slots.append(slot)
+            answer.occurs |= slot < 0 or bool(occurs[slot])
+            if slot >= 0:
+                answer.slots.append(slot)
         self.all = list(merged.values())
 
     def spread(
@@ -105,7 +108,7 @@ class Answers:
 def _blank(code: Label, keep: Collection[Label]) -> bool:
     if isinstance(code, str):
         # R writes NA for a missing text answer.
-        return (code in _BLANKS or code == "NA") and code.casefold() not in keep
+        return (code in BLANKS or code == "NA") and code.casefold() not in keep
     return code != code
 
 

@@ -20,9 +20,10 @@ _NO_ANSWER = re.compile(
 )
 
 
-def too_many(name: str, number: int) -> InputError:
+def too_many(name: str, number: int, or_more: bool = False) -> InputError:
+    amount = f"over {number:,}" if or_more else f"{number:,}"
     return InputError(
-        f"Item {name!r} has {number:,} distinct values, and the limit is {MAX_CATEGORIES} categories. "
+        f"Item {name!r} has {amount} distinct values, and the limit is {MAX_CATEGORIES} categories. "
         "If it is an id, leave it out; if it is a measurement, make it a continuous item."
     )
 

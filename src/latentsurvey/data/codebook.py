@@ -10,6 +10,7 @@ from latentsurvey.data.columns import Header
 from latentsurvey.data.labels import Label, label, natural, plain
 
 _ATTRIBUTE = "latentsurvey.codebook"
+_FIRST_ROW = "latentsurvey.first_row"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Notes:
     """The codes that the file declares missing."""
     built: bool = False
     """An indicator: the data's `missing` codes applied to its sources, and do not apply to it again."""
+    numeric: bool = False
+    """Text that is all numbers and blanks, which a file's parser could not read as numbers."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Column:
     name: str
     series: "pd.Series[Any]"
     notes: Notes = field(default_factory=Notes)
+    elsewhere: Sequence[Label] = ()
+    """If these are only some of the column's rows, values that the whole column holds."""
 
     def without_declared_missing(self) -> "Column":
         """The column with the file's missing codes made empty."""
@@ -70,11 +75,19 @@ def to_frame(columns: Mapping[str, Column], index: "pd.Index[Any]") -> pd.DataFr
     return frame
 
 
+def starting_at(frame: pd.DataFrame, row: int) -> pd.DataFrame:
+    """The frame itself, marked as the stretch of a file that begins at that position."""
+    frame.index = pd.RangeIndex(row, row + len(frame))
+    frame.attrs[_FIRST_ROW] = row
+    return frame
+
+
 class FrameColumns:
     """The columns of a frame, by name."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
         self._frame = frame
+        self.first_row: int = frame.attrs.get(_FIRST_ROW, 0)
         self.header = Header([name if isinstance(name, str) else label(name) for name in frame.columns])
 
     def __getitem__(self, name: str) -> Column:

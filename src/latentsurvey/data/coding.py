@@ -23,7 +23,7 @@ from latentsurvey.data.items import (
 )
 from latentsurvey.data.labels import Label, label
 from latentsurvey.data.levels import Levels
-from latentsurvey.data.numbers import frequencies, holds_numbers, plain_numbers
+from latentsurvey.data.numbers import CountFacts, holds_numbers, plain_numbers
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
 
@@ -71,21 +71,35 @@ class Coded:
 
 
 def _allocate(
-    frame: pd.DataFrame, scales: Sequence[str], factors: int, numbers: Sequence[str], options: DataOptions
+    frame: pd.DataFrame,
+    scales: Sequence[str],
+    factors: int,
+    numbers: Sequence[str],
+    options: DataOptions,
+    fitting: bool,
 ) -> Coded:
     """Room for the items and factors, with the columns that need no coding filled in."""
     columns, rows, continuous = FrameColumns(frame), len(frame), scales.count("continuous")
     plain = np.empty((len(numbers), rows), dtype=np.float64)
     for at, name in enumerate(numbers):
         plain[at] = plain_numbers(columns[name])
+    counts = np.ones(rows)
+    if options.counts is not None:
+        counts = plain_numbers(columns[options.counts])
+        CountFacts.of(counts, columns.first_row).check(options.counts, fitting)
     return Coded(
         codes=np.empty((len(scales) - continuous, rows), dtype=np.int8),
         values=np.empty((continuous, rows), dtype=np.float64),
         factors=np.empty((factors, rows), dtype=np.int32),
         numbers=plain,
-        counts=np.ones(rows) if options.counts is None else frequencies(columns[options.counts]),
+        counts=counts,
         index=frame.index,
     )
+
+
+def check_has_rows(rows: int) -> None:
+    if rows == 0:
+        raise InputError("The data has no rows.")
 
 
 def is_numeric(frame: pd.DataFrame, name: str) -> bool:
@@ -101,13 +115,10 @@ def learn(
     numbers: Sequence[str] = (),
 ) -> tuple[Coding, Coded]:
     """Find each item's categories or scale and each factor's levels, and code the frame by them."""
-    if len(frame) == 0:
-        raise InputError("The data has no rows.")
+    check_has_rows(len(frame))
     columns = FrameColumns(frame)
-    coded = _allocate(frame, [item.scale for item in items], len(factors), numbers, options)
+    coded = _allocate(frame, [item.scale for item in items], len(factors), numbers, options, fitting=True)
     counts = None if options.counts is None else coded.counts
-    if counts is not None and not counts.any():
-        raise InputError(f"The `counts` column {options.counts!r} is 0 in every row.")
     counted = None if counts is None or counts.all() else counts > 0
 
     item_codings, factor_codings = [], []
@@ -128,7 +139,8 @@ def learn(
 def apply(coding: Coding, frame: pd.DataFrame, options: DataOptions) -> Coded:
     """Code new data as the fitted data was. Of `options` only `counts` is used: `coding` has the rest."""
     columns = FrameColumns(frame)
-    coded = _allocate(frame, [one.scale for one in coding.items], len(coding.factors), coding.numbers, options)
+    scales = [item.scale for item in coding.items]
+    coded = _allocate(frame, scales, len(coding.factors), coding.numbers, options, fitting=False)
     codes, values = iter(coded.codes), iter(coded.values)
     for item in coding.items:
         if item.scale == "continuous":

@@ -34,11 +34,22 @@ def open_bytes(path: Path) -> pa.NativeFile:
     """A stream of the file's content, decompressed."""
     suffix = path.suffix.lower()
     if suffix == ".xz":
-        return pa.BufferReader(lzma.decompress(path.read_bytes()))
+        return pa.input_stream(lzma.open(path))
     if suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
-            return pa.BufferReader(archive.read(_only_member(path, archive)))
+            # The member keeps the file open for itself.
+            return pa.input_stream(archive.open(_only_member(path, archive)))
     return pa.input_stream(str(path), compression=_COMPRESSIONS.get(suffix))
+
+
+def larger_than(path: Path, size: int) -> bool:
+    """Whether the content has more than that many bytes. Few kinds of compression record it."""
+    if path.suffix.lower() not in _COMPRESSIONS:
+        return path.stat().st_size > size
+    with open_bytes(path) as stream:
+        while size >= 0 and (piece := stream.read(2**20)):
+            size -= len(piece)
+    return size < 0
 
 
 def unpacked(path: Path) -> Path | bytes:

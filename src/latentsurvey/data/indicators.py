@@ -1,6 +1,7 @@
 """Building indicators from the data's columns. The rules are plain data, and nothing is evaluated."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,44 +10,58 @@ from numpy.typing import NDArray
 
 from latentsurvey.data.answers import Answer, Answers, check_missing_outside, keys
 from latentsurvey.data.categories import described
-from latentsurvey.data.codebook import Column, FrameColumns, Notes, to_frame
+from latentsurvey.data.codebook import Column, FrameColumns, Notes
 from latentsurvey.data.columns import Header, UnknownColumnError
 from latentsurvey.data.labels import Label, key, listing, natural
 from latentsurvey.data.numbers import check_missing_outside_numbers, numbers
 from latentsurvey.data.options import AnswerKey, AnyOf, Cut, DataOptions, Indicator, Recode
-from latentsurvey.data.tables import Table
 from latentsurvey.errors import InputError
 
 _NO_YES = Notes(value_labels={0: "No", 1: "Yes"}, built=True)
 
 
-def with_indicators(table: Table, options: DataOptions) -> Table:
-    """The table with its indicators: each replaces the column of its name, or else comes last."""
-    header = Header(table.header)
-    # By column: the rule, and the names that it sees, which are the data's and the earlier indicators'.
-    steps: list[tuple[str, Indicator, Header]] = []
-    for name, rule in options.indicators.items():
-        known = name in header
-        steps.append((header.names[header.place(name)] if known else name, rule, header))
-        header = header if known else Header([*header.names, name])
+class Indicators:
+    """The indicators of data with these columns: each replaces the column of its name, or else comes last."""
 
-    def read(names: Sequence[str]) -> pd.DataFrame:
+    def __init__(self, columns: Sequence[str], options: DataOptions) -> None:
+        self.header = Header(columns)
+        self._missing = options.missing
+        # By column: the rule, and the names that it sees, which are the data's and the earlier indicators'.
+        self._steps: list[tuple[str, Indicator, Header]] = []
+        for name, rule in options.indicators.items():
+            header, known = self.header, name in self.header
+            self._steps.append((header.names[header.place(name)] if known else name, rule, header))
+            self.header = header if known else Header([*header.names, name])
+
+    def plan(self, names: Iterable[str]) -> "Plan":
+        """How to make the columns of these names, spelled as in `header`."""
         # Going backwards, an indicator that is wanted gives way to its sources; the rest are never built.
-        wanted, plan = dict.fromkeys(names), []
-        for name, rule, seen in reversed(steps):
+        wanted, steps = dict.fromkeys(names, False), []
+        for name, rule, seen in reversed(self._steps):
             if name in wanted:
                 del wanted[name]
                 sources = _sources(name, rule, seen)
-                wanted |= dict.fromkeys(sources)
-                plan.append((name, rule, sources))
-        frame = table.read(list(wanted))
-        read_columns = FrameColumns(frame)
-        columns = {name: read_columns[name] for name in wanted}
-        for name, rule, sources in reversed(plan):
-            columns[name] = _build(name, rule, [columns[source] for source in sources], options.missing)
-        return to_frame({name: columns[name] for name in names}, frame.index)
+                wanted |= dict.fromkeys(sources, True)
+                steps.append((name, rule, sources))
+        return Plan(list(wanted), [name for name, source in wanted.items() if source], steps[::-1], self._missing)
 
-    return Table(header.names, read, table.hint)
+
+@dataclass(frozen=True)
+class Plan:
+    needed: list[str]
+    """The data's columns to read."""
+    sources: list[str]
+    """Those of them that indicators are built from."""
+    steps: list[tuple[str, Indicator, list[str]]]
+    missing: Sequence[Label]
+
+    def build(self, frame: pd.DataFrame, elsewhere: Mapping[str, Sequence[Label]]) -> dict[str, Column]:
+        """The needed columns and the indicators. `elsewhere` gives sources their `Column.elsewhere`."""
+        read = FrameColumns(frame)
+        columns = {name: replace(read[name], elsewhere=elsewhere.get(name, ())) for name in self.needed}
+        for name, rule, sources in self.steps:
+            columns[name] = _build(name, rule, [columns[source] for source in sources], self.missing)
+        return columns
 
 
 def _sources(name: str, rule: Indicator, header: Header) -> list[str]:
@@ -133,7 +148,8 @@ def _score(name: str, rule: AnswerKey, source: Column, shared: Sequence[Label]) 
 def _cut(name: str, rule: Cut, source: Column, shared: Sequence[Label]) -> Column:
     missing, inherited = _missing(rule, source, shared)
     values = numbers(source, missing)
-    check_missing_outside_numbers(source.name, inherited, values)
+    others = numbers(Column(source.name, pd.Series(source.elsewhere, dtype=object)), missing)
+    check_missing_outside_numbers(source.name, inherited, np.append(values, others))
     # A single-precision 0.7 is below the double-precision 0.7.
     single = source.series.dtype.kind == "f" and source.series.dtype.itemsize == 4  # type: ignore[union-attr]
     cut = float(np.float32(rule.cut)) if single else rule.cut

@@ -19,7 +19,7 @@ from latentsurvey.errors import InputError
 Scale: TypeAlias = Literal["binary", "ordered", "nominal", "continuous"]
 
 # Spellings merge and missing codes drop out, so a column may hold more values than it has categories.
-_MOST_VALUES = 20 * categories.MAX_CATEGORIES
+MOST_VALUES = 20 * categories.MAX_CATEGORIES
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ItemCoding(Levels):
     """The numbers that a continuous item's value labels stand for."""
 
 
-def _missing(request: ItemRequest, column: Column, shared: Sequence[Label]) -> tuple[list[Label], list[Label]]:
+def missing_codes(request: ItemRequest, column: Column, shared: Sequence[Label]) -> tuple[list[Label], list[Label]]:
     """All that means no answer in this item, and the part of it that comes from the data's `missing`."""
     inherited = [] if request.missing is not None or column.notes.built else list(shared)
     stated = [*map(plain, request.missing or inherited), *column.notes.missing]
@@ -64,9 +64,9 @@ def _labelled(column: Column) -> list[Answer]:
 
 
 def _answers(column: Column, named: Sequence[Label]) -> Answers:
-    answers = Answers(column, most=_MOST_VALUES, keep=keys(named))
+    answers = Answers(column, most=MOST_VALUES, keep=keys(named))
     if answers.too_many:
-        raise categories.too_many(column.name, answers.too_many)
+        raise categories.too_many(column.name, MOST_VALUES, or_more=True)
     return answers
 
 
@@ -75,7 +75,7 @@ def learn_categorical(
 ) -> tuple[ItemCoding, NDArray[Any]]:
     """An item's coding and each row's category. `counted` marks the rows that stand for somebody."""
     name = request.name
-    missing, inherited = _missing(request, column, shared_missing)
+    missing, inherited = missing_codes(request, column, shared_missing)
     skipped = keys(missing)
     answers = _answers(column, request.categories or ())
     given = [answer for answer in answers.all if not answer.among(skipped)]
@@ -134,7 +134,7 @@ def learn_continuous(
 ) -> tuple[ItemCoding, NDArray[np.float64]]:
     """An item's coding and each row's standardised value."""
     _check_no_categories(request)
-    missing, inherited = _missing(request, column, shared_missing)
+    missing, inherited = missing_codes(request, column, shared_missing)
     values = numbers(column, missing)
     check_missing_outside_numbers(request.name, inherited, values)
     mean, sd, distinct = mean_and_sd(values, counts)

@@ -11,7 +11,7 @@ import numpy as np
 Label: TypeAlias = str | int | float | bool
 
 # An exponent needs a sign or a point before it, so that an id such as 12E3 stays text.
-_NUMBER = re.compile(r"[+-]?(\d+(e[+-]\d{1,2})?|(\d+\.\d*|\.\d+)(e[+-]?\d{1,2})?)", re.ASCII | re.IGNORECASE)
+NUMBER = re.compile(r"[+-]?(\d+(e[+-]\d{1,2})?|(\d+\.\d*|\.\d+)(e[+-]?\d{1,2})?)", re.ASCII | re.IGNORECASE)
 _INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{BYTE ORDER MARK}"))
 _BOOLEANS = {"true": True, "false": False}
 
@@ -41,7 +41,7 @@ def plain(value: Any) -> Label:
         return str(value).removesuffix(" 00:00:00")
     text = squeeze(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
     signed = text.replace("\N{MINUS SIGN}", "-")
-    if len(text) < 40 and _NUMBER.fullmatch(signed):
+    if len(text) < 40 and NUMBER.fullmatch(signed):
         return int(signed) if signed.lstrip("+-").isdigit() else plain(float(signed))
     return _BOOLEANS.get(text.lower(), text)
 

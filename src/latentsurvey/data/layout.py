@@ -1,7 +1,6 @@
-"""Where the table is in a typed file or a sheet: its separator, its header and the rows that are not data."""
+"""Where the table is in a typed file or a sheet: its separator, its header and its rows of padding."""
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,14 +11,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from latentsurvey.data.labels import fold, label, listing, plain
+from latentsurvey.data.labels import label
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
 
 # The comma comes last, and so loses a tie: it may be the decimal mark in a file that uses another.
 _SEPARATORS = "\t;|,"
-_FOOTER = re.compile(r"(grand )?(totals?|sum)\W*|(source|note)s?:.*")
-_FOOTER_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -97,59 +94,24 @@ def _names(header: Sequence[str], body: Sequence[Sequence[str]]) -> list[str]:
     return ["", *names] if numbered and width == len(names) + 1 else names
 
 
-def without_padding(
-    frame: pd.DataFrame, options: DataOptions, bare_rows: Callable[[], NDArray[np.bool_]]
-) -> pd.DataFrame:
-    """Drop the rows of empty cells that cannot be respondents.
+def _padding_anywhere(options: DataOptions) -> bool:
+    return options.counts is not None or options.long is not None
+
+
+def padding(bare: NDArray[np.intp], rows: int, options: DataOptions) -> NDArray[np.intp]:
+    """Those of the `bare` rows, which are empty in all the file's columns, that cannot be respondents.
 
     Among the data, such a row is a respondent with no answers and keeps its place. After the data it
     is a spreadsheet's padding, and in a table of counts or in long data it stands for nobody.
-
-    Parameters
-    ----------
-    frame
-        The columns that were read.
-    options
-    bare_rows
-        Marks the rows that are empty in all the file's columns. It is called only if there may be some.
     """
-    anywhere = options.counts is not None or options.long is not None
-    candidates = frame if anywhere else frame.tail(1)
+    return bare if _padding_anywhere(options) else bare[bare == np.arange(rows - len(bare), rows)]
+
+
+def without_padding(
+    frame: pd.DataFrame, options: DataOptions, is_padding: Callable[[], NDArray[np.bool_]]
+) -> pd.DataFrame:
+    """The frame without the rows that `is_padding` marks. That is costly, and is called only if there may be some."""
+    candidates = frame if _padding_anywhere(options) else frame.tail(1)
     if not candidates.isna().to_numpy().all(axis=1).any():
         return frame
-    keep = ~bare_rows()
-    if not anywhere:
-        keep = np.logical_or.accumulate(keep[::-1])[::-1]
-    return frame[keep].reset_index(drop=True)
-
-
-def _lone_text(series: "pd.Series[Any]", row: int) -> bool:
-    """Whether that row holds text that no other row of the column has."""
-    cell = series.iloc[row]
-    return isinstance(cell, str) and isinstance(plain(cell), str) and (series == cell).sum() == 1
-
-
-def check_all_rows_are_data(
-    path: Path, frame: pd.DataFrame, first_column: "pd.Series[Any]", options: DataOptions
-) -> None:
-    """Refuse a second header, a total or a footnote, which an item could take for an answer.
-
-    `first_column` is the file's, whether or not the model uses it, since totals are named there.
-    """
-    texts = [series for _, series in frame.items() if series.dtype.kind in "OU"]
-    # With few rows, a real first row may well be unlike all the others.
-    if len(texts) > 1 and len(frame) > 20 and options.skip is None:
-        top = frame.iloc[0].dropna()
-        if len(top) > 1 and all(_lone_text(frame[name], 0) for name in top.index):
-            raise InputError(
-                f"The first row under the header of {path} ({listing(top, 3)}) looks like more header. "
-                "Set `skip` to the number of such rows, or to 0 if it is data."
-            )
-    if len(texts) == frame.shape[1] > 1 and len(frame) > 2:
-        named = np.array([series.isin([series.name]) for series in texts])
-        if named.any() and (named == named[0]).all():
-            raise InputError(f"{path} repeats its header in row {named[0].argmax() + 1} of the data. Delete it.")
-    for series in [first_column, *texts]:
-        end = [cell for cell in series.tail(_FOOTER_ROWS) if isinstance(cell, str) and cell.strip()]
-        if end and len(frame) > 2 and _FOOTER.fullmatch(fold(end[-1])) and (series == end[-1]).sum() == 1:
-            raise InputError(f"{path} ends in a total or a note ({end[-1][:80]!r}), not in data. Delete that row.")
+    return frame[~is_padding()].reset_index(drop=True)

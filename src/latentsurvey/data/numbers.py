@@ -1,9 +1,11 @@
 """Columns read as numbers: continuous items, counts, weights, covariates and the sources of cuts."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from latentsurvey.data.answers import Answers, check_missing_outside, keys
@@ -48,10 +50,13 @@ def holds_numbers(column: Column) -> bool:
     """Whether the column's type is one of numbers, and none of its real values has a label."""
     if keys(column.notes.value_labels) - keys(column.notes.missing):
         return False
+    if column.notes.numeric:
+        return True
     if column.series.dtype == object:
         kinds = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
         return pd.api.types.infer_dtype(column.series) in kinds
-    return column.series.dtype.kind in "iufb"
+    dtype = column.series.dtype
+    return dtype.kind in "iufb" or (isinstance(dtype, pd.ArrowDtype) and pa.types.is_decimal(dtype.pyarrow_dtype))
 
 
 def _names(skipped: set[Label], text: str) -> bool:
@@ -79,19 +84,41 @@ def check_missing_outside_numbers(name: str, missing: Sequence[Label], values: N
         check_missing_outside(name, missing, [float(np.nanmin(values)), float(np.nanmax(values))])
 
 
-def frequencies(column: Column) -> NDArray[np.float64]:
-    """The column as counts of respondents."""
-    counts = numbers(column)
-    if empty := np.count_nonzero(np.isnan(counts)):
-        raise InputError(
-            f"The `counts` column {column.name!r} is empty in {empty:,} of {len(counts):,} rows, first in "
-            f"row {np.isnan(counts).argmax() + 1} of the data. Write 0 where a row stands for nobody."
+class CountFacts(NamedTuple):
+    """What decides whether a column of counts, or a stretch of one, can be used."""
+
+    rows: int = 0
+    empty: int = 0
+    first_empty: int = 0
+    """The position in the whole data."""
+    lowest: float = 0.0
+    highest: float = 0.0
+
+    @classmethod
+    def of(cls, counts: NDArray[np.float64], first_row: int) -> "CountFacts":
+        empty = np.flatnonzero(np.isnan(counts))
+        lowest, highest = np.fmin.reduce(counts, initial=0), np.fmax.reduce(counts, initial=0)
+        return cls(len(counts), len(empty), first_row + int(empty[:1].sum()), float(lowest), float(highest))
+
+    def then(self, later: "CountFacts") -> "CountFacts":
+        return CountFacts(
+            self.rows + later.rows,
+            self.empty + later.empty,
+            (self if self.empty else later).first_empty,
+            min(self.lowest, later.lowest),
+            max(self.highest, later.highest),
         )
-    if (counts < 0).any():
-        raise InputError(
-            f"The `counts` column {column.name!r} holds {label(counts.min())}. A count cannot be negative."
-        )
-    return counts
+
+    def check(self, name: str, fitting: bool) -> None:
+        if self.empty:
+            raise InputError(
+                f"The `counts` column {name!r} is empty in {self.empty:,} of {self.rows:,} rows, first in "
+                f"row {self.first_empty + 1} of the data. Write 0 where a row stands for nobody."
+            )
+        if self.lowest < 0:
+            raise InputError(f"The `counts` column {name!r} holds {label(self.lowest)}. A count cannot be negative.")
+        if fitting and not self.highest:
+            raise InputError(f"The `counts` column {name!r} is 0 in every row.")
 
 
 def mean_and_sd(values: NDArray[np.float64], counts: NDArray[np.float64] | None) -> tuple[float, float, int]:

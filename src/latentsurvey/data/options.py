@@ -122,6 +122,8 @@ class DataOptions(Settings):
         The data frame to take from an ``.rda`` file with several.
     catalog
         The ``.sas7bcat`` file, in the data's folder, that holds the value labels of a ``.sas7bdat`` file.
+    stream
+        Whether to read a Parquet or text file a block at a time. By default a large one is.
     """
 
     counts: str | None = None
@@ -138,6 +140,7 @@ class DataOptions(Settings):
     sheet: str | None = None
     object: str | None = None
     catalog: str | None = None
+    stream: bool | None = None
 
     @pydantic.field_validator("encoding")
     @classmethod

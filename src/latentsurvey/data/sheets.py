@@ -1,19 +1,22 @@
 """Excel and OpenDocument workbooks, through calamine."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from latentsurvey.data import layout
-from latentsurvey.data.decimals import standard_numbers
+from latentsurvey.data.codebook import Column, Notes, to_frame
+from latentsurvey.data.decimals import NumberStyle, rewritten
 from latentsurvey.data.files import format_suffix, optional_reader, unpacked
-from latentsurvey.data.labels import fold, label, listing
+from latentsurvey.data.labels import fold, key, label, listing
 from latentsurvey.data.options import DataOptions
+from latentsurvey.data.strays import Block, StrayRows
 from latentsurvey.data.tables import Table
 from latentsurvey.errors import InputError
 
@@ -34,10 +37,23 @@ def read_sheet(path: Path, options: DataOptions) -> Table:
     _fill_merged(rows, sheet.merged_cell_ranges or [], start)
     body = rows[start:]
 
+    def is_padding() -> NDArray[np.bool_]:
+        bare = np.flatnonzero([not layout.filled(row) for row in body])
+        return np.isin(np.arange(len(body)), layout.padding(bare, len(body), options))
+
     def read(names: Sequence[str]) -> pd.DataFrame:
-        frame = pd.DataFrame({name: _typed_numbers(name, _column(body, header.index(name)), options) for name in names})
-        frame = layout.without_padding(frame, options, lambda: np.array([not layout.filled(r) for r in body]))
-        layout.check_all_rows_are_data(path, frame, _column(body, sheet.start[1]), options)
+        # `rows` has these cells empty, which is right in the columns that are not used.
+        with_errors = sheet.to_python(skip_empty_area=False, preserve_errors=True)[start:]
+        for name in names:
+            place = header.index(name)
+            cells = enumerate((row[place] for row in with_errors), start + 1)
+            errors = {row: cell.value for row, cell in cells if isinstance(cell, calamine.CellError)}
+            _check_errors(path, name, errors, options)
+        columns = {name: _typed_numbers(name, _column(body, header.index(name)), options) for name in names}
+        frame = layout.without_padding(to_frame(columns, pd.RangeIndex(len(body))), options, is_padding)
+        block, strays = Block(frame, _column(body, sheet.start[1])), StrayRows(path, options)
+        strays.add(block)
+        strays.check(lambda: [block])
         return frame
 
     hint = f"The column names were taken from row {at + 1} of {path}; if that is wrong, set `header`."
@@ -66,16 +82,32 @@ def _fill_merged(rows: list[list[Any]], ranges: Sequence[Any], first_data_row: i
                 row[left] = rows[top][left]
 
 
+def _check_errors(path: Path, name: str, errors: Mapping[int, str], options: DataOptions) -> None:
+    """Refuse the results of broken formulas, given by row. #N/A is how a formula says that there is no value."""
+    meant = {key(code) for code in ["#N/A", *options.missing]}
+    if broken := {row: text for row, text in errors.items() if key(text) not in meant}:
+        raise InputError(
+            f"Column {name!r} of {path} holds the error {listing(dict.fromkeys(broken.values()))} in "
+            f"{len(broken):,} cell(s), first in row {min(broken)} of the sheet. Correct the formula, or list the "
+            "error in the data's `missing` to read such cells as empty."
+        )
+
+
 def _column(rows: Sequence[Sequence[Any]], place: int) -> "pd.Series[Any]":
     cells = (row[place] for row in rows)
     return pd.Series([(cell.strip() or None) if isinstance(cell, str) else cell for cell in cells])
 
 
-def _typed_numbers(name: str, series: "pd.Series[Any]", options: DataOptions) -> "pd.Series[Any]":
+def _typed_numbers(name: str, series: "pd.Series[Any]", options: DataOptions) -> Column:
     """Numbers stored as text are read as in a tab-separated file, which is how a sheet is pasted."""
-    texts = [cell for cell in series.unique() if isinstance(cell, str)]
+    cells = series.dropna().unique()
+    texts = [cell for cell in cells if isinstance(cell, str)]
     if not texts:
-        return series
-    standard = standard_numbers(name, pa.array(texts), "\t", options.decimal).to_pylist()
-    rewritten = dict(zip(texts, standard, strict=True))
-    return series.map(lambda cell: rewritten.get(cell, cell))
+        return Column(name, series)
+    style = NumberStyle("\t", options.decimal)
+    style.add(pa.array(texts))
+    if decimal := style.decimal(name):
+        standard = dict(zip(texts, rewritten(pa.array(texts), decimal).to_pylist(), strict=True))
+        series = series.map(lambda cell: standard.get(cell, cell))
+    numeric = style.only_numbers(name) and all(isinstance(cell, str | int | float) for cell in cells)
+    return Column(name, series, Notes(numeric=numeric))

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from latentsurvey.data import rfiles, sheets, statfiles, tables, text
-from latentsurvey.data.codebook import Column, FrameColumns, to_frame
-from latentsurvey.data.columns import Header, UnknownColumnError
+from latentsurvey.data import parquet, rfiles, sheets, statfiles, tables, text
+from latentsurvey.data.codebook import Column, to_frame
+from latentsurvey.data.columns import UnknownColumnError
 from latentsurvey.data.files import format_suffix, reading
-from latentsurvey.data.indicators import with_indicators
+from latentsurvey.data.indicators import Indicators
+from latentsurvey.data.labels import Label
 from latentsurvey.data.long import widen
 from latentsurvey.data.options import DataOptions
 from latentsurvey.data.tables import Table
 from latentsurvey.errors import InputError
 
 _READERS: dict[str, Callable[[Path, DataOptions], Table]] = {
-    **dict.fromkeys([".csv", ".tsv", ".tab", ".txt", ".dat", ""], text.read_text),
-    **dict.fromkeys([".parquet", ".pq"], tables.read_parquet),
+    **dict.fromkeys(text.SUFFIXES, text.read_text),
+    **dict.fromkeys(parquet.SUFFIXES, parquet.read_parquet),
     **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], sheets.read_sheet),
     **dict.fromkeys(statfiles.READERS, statfiles.read_statfile),
     **dict.fromkeys([".rds", ".rda", ".rdata"], rfiles.read_r),
@@ -35,7 +37,7 @@ def load(data: Any, options: DataOptions, choose: Callable[[list[str]], list[str
     Parameters
     ----------
     data
-        A path, a pandas or Polars frame, or an Arrow table. It is not changed.
+        A file or a folder of Parquet files, a pandas or Polars frame, or an Arrow table. It is not changed.
     options
     choose
         Called once with the column names, after long data is widened and with the indicators included.
@@ -48,32 +50,47 @@ def load(data: Any, options: DataOptions, choose: Callable[[list[str]], list[str
         One row per respondent, on a pandas input's index or on the ids of long data. Value labels travel
         in its `attrs`, for `coding.learn` and `coding.apply`.
     """
-    table = _open(data, options)
-    try:
-        if options.long is not None:
+    table = open_table(data, options)
+    if options.long is not None:
+        with _hinting(table):
             table = widen(table, options.long)
-        return _chosen(with_indicators(table, options), choose, absent_is_empty=options.long is not None)
+    choice = Choice(table, options, choose)
+    return choice.build(table.read(choice.needed), {})
+
+
+class Choice:
+    """The columns that a model chose: which of the data's to read, and how to make its frame from those."""
+
+    def __init__(self, table: Table, options: DataOptions, choose: Callable[[list[str]], list[str]]) -> None:
+        with _hinting(table):
+            indicators = Indicators(table.header, options)
+            header = indicators.header
+            self._names = choose(list(header.names))
+            present = [name for name in self._names if name in header or options.long is None] or self._names
+            self._spelled = {name: header.names[header.place(name)] for name in present}
+            self._plan = indicators.plan(self._spelled.values())
+        self.needed, self.sources = self._plan.needed, self._plan.sources
+
+    def build(self, frame: pd.DataFrame, elsewhere: Mapping[str, Sequence[Label]]) -> pd.DataFrame:
+        built = self._plan.build(frame, elsewhere)
+        columns = {
+            name: built[self._spelled[name]].without_declared_missing()
+            if name in self._spelled
+            else Column(name, pd.Series(np.full(len(frame), np.nan)))
+            for name in self._names
+        }
+        return to_frame(columns, frame.index)
+
+
+@contextmanager
+def _hinting(table: Table) -> Iterator[None]:
+    try:
+        yield
     except UnknownColumnError as error:
         raise InputError(f"{error} {table.hint}".strip()) from None
 
 
-def _chosen(table: Table, choose: Callable[[list[str]], list[str]], absent_is_empty: bool) -> pd.DataFrame:
-    header = Header(table.header)
-    names = choose(list(table.header))
-    present = [name for name in names if name in header or not absent_is_empty] or names
-    spelled = {name: header.names[header.place(name)] for name in present}
-    frame = table.read(list(dict.fromkeys(spelled.values())))
-    read = FrameColumns(frame)
-    columns = {
-        name: read[spelled[name]].without_declared_missing()
-        if name in spelled
-        else Column(name, pd.Series(np.full(len(frame), np.nan)))
-        for name in names
-    }
-    return to_frame(columns, frame.index)
-
-
-def _open(data: Any, options: DataOptions) -> Table:
+def open_table(data: Any, options: DataOptions) -> Table:
     if isinstance(data, str | os.PathLike):
         return _open_file(Path(data).expanduser(), options)
     if isinstance(data, pd.DataFrame):
@@ -90,16 +107,12 @@ def _open(data: Any, options: DataOptions) -> Table:
 
 
 def _open_file(path: Path, options: DataOptions) -> Table:
-    if not path.is_file():
-        raise InputError(f"{path} is a folder, not a data file." if path.is_dir() else f"There is no file {path}.")
+    if not path.is_file() and not path.is_dir():
+        raise InputError(f"There is no file {path}.")
     with reading(path, options.encoding):
-        suffix = format_suffix(path)
+        suffix = ".parquet" if path.is_dir() else format_suffix(path)
         if suffix not in _READERS:
             raise InputError(f"{path} has no known format. The formats are {' '.join(filter(None, _READERS))}.")
         table = _READERS[suffix](path, options)
-
-    def read(names: Sequence[str]) -> pd.DataFrame:
-        with reading(path, options.encoding):
-            return table.read(names)
-
-    return Table(table.header, read, table.hint)
+    guarded = reading(path, options.encoding)
+    return Table(table.header, guarded(table.read), table.hint, table.blocks and guarded(table.blocks))

@@ -1,8 +1,7 @@
-"""What every reader returns, and the readers of data that is already typed: frames, Arrow and Parquet."""
+"""What every reader returns, and the readers of data that is already typed: frames and Arrow tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,8 +9,20 @@ import pandas as pd
 import pyarrow as pa
 
 from latentsurvey.data.codebook import FrameColumns, to_frame
-from latentsurvey.data.files import unpacked
-from latentsurvey.data.options import DataOptions
+
+# Very many columns make blocks of fewer rows.
+_BLOCK_BYTES = 48 * 2**20
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Columns of a file that can be read a stretch at a time."""
+
+    rows: int
+    empty: pd.DataFrame
+    """No rows, with the types and notes that all the frames have."""
+    frames: Callable[[Sequence[str], int, int], Iterator[pd.DataFrame]]
+    """Takes some of the columns, the first row and the row to stop before."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,22 @@ class Table:
     """Takes distinct names, spelled as in `header`, and gives a frame that has those columns."""
     hint: str = ""
     """What to check if a column is not in `header`."""
+    blocks: Callable[[Sequence[str], int], Blocks] | None = None
+    """Takes names as `read` does and the usual rows in a block. None if the format cannot be streamed."""
+
+
+def joined(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The tables, with small ones joined until they have that many rows."""
+    pending: list[pa.Table] = []
+    length = size = 0
+    for table in tables:
+        pending.append(table)
+        length, size = length + len(table), size + table.get_total_buffer_size()
+        if length >= rows or size >= _BLOCK_BYTES:
+            yield pa.concat_tables(pending)
+            pending, length, size = [], 0, 0
+    if length:
+        yield pa.concat_tables(pending)
 
 
 def from_pandas(frame: pd.DataFrame) -> Table:
@@ -57,19 +84,3 @@ def from_polars(lazy: Any, polars: ModuleType) -> Table:
         return arrow_frame(lazy.select(polars.nth([header.index(name) for name in names])).collect().to_arrow())
 
     return Table(header, read)
-
-
-def read_parquet(path: Path, options: DataOptions) -> Table:
-    from pyarrow import parquet
-
-    source = unpacked(path)
-
-    def opened() -> parquet.ParquetFile:
-        return parquet.ParquetFile(pa.BufferReader(source) if isinstance(source, bytes) else source)
-
-    def read(names: Sequence[str]) -> pd.DataFrame:
-        with opened() as file:
-            return arrow_frame(file.read(columns=list(names)))
-
-    with opened() as file:
-        return Table(file.schema_arrow.names, read)

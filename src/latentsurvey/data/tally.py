@@ -104,6 +104,10 @@ def _small_integers(data: NDArray[Any], empty: NDArray[np.bool_] | None) -> Tall
     return Tally(values, slots)
 
 
+def _listed(categories: "pd.Index[Any]") -> list[Any]:
+    return list(categories.array) if categories.dtype.kind == "f" else categories.tolist()
+
+
 def tally(name: str, series: "pd.Series[Any]") -> Tally:
     """The distinct values of a column of any type."""
     if isinstance(series.dtype, pd.ArrowDtype):
@@ -114,7 +118,7 @@ def tally(name: str, series: "pd.Series[Any]") -> Tally:
             series = pa.chunked_array(pa.array(series)).to_pandas()
     if isinstance(series.array, pd.Categorical):
         array = series.array
-        return Tally(list(array.categories.array), array.codes, bool(array.ordered))
+        return Tally(_listed(array.categories), array.codes, bool(array.ordered))
     parts = numeric_parts(series)
     if parts is not None and len(series) and (small := _small_integers(*parts)) is not None:
         return small
@@ -123,5 +127,7 @@ def tally(name: str, series: "pd.Series[Any]") -> Tally:
     except (TypeError, NotImplementedError):
         raise InputError(f"Column {name!r} holds lists or tables, not one answer in each cell.") from None
     if parts is not None:
-        return Tally(list(np.asarray(values, dtype=parts[0].dtype)), slots)
+        distinct = np.asarray(values, dtype=parts[0].dtype)
+        # Python's integers are quicker to look up. Its floats would forget that they were single precision.
+        return Tally(list(distinct) if distinct.dtype.kind == "f" else distinct.tolist(), slots)
     return Tally(values.tolist(), slots)

@@ -1,8 +1,12 @@
-"""CSV and other delimited text, through pyarrow's reader."""
+"""CSV and other delimited text as frames: cells tidied, numbers in standard form, stray rows refused.
 
-import io
-import itertools
-from collections.abc import Sequence
+What a cell means can depend on any other row. So one survey of all the blocks settles such matters before a
+frame is handed out, and a file that is read whole is simply a single block.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,144 +15,178 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pyarrow import csv
 
 from latentsurvey.data import layout
-from latentsurvey.data.decimals import standard_numbers
-from latentsurvey.data.files import open_bytes, wrong_encoding
+from latentsurvey.data.codebook import Column, Notes, to_frame
+from latentsurvey.data.decimals import NumberStyle, rewritten
+from latentsurvey.data.delimited import DelimitedFile
+from latentsurvey.data.files import reading, wrong_encoding
 from latentsurvey.data.options import DataOptions
-from latentsurvey.data.tables import Table, arrow_frame
+from latentsurvey.data.strays import Block, StrayRows
+from latentsurvey.data.tables import Blocks, Table, arrow_frame, joined
 from latentsurvey.data.tally import Tally
 from latentsurvey.errors import InputError
 
-_PREVIEW_LINES = 200
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", "")
 
 
 def read_text(path: Path, options: DataOptions) -> Table:
-    file = _TextFile(path, options)
+    file = DelimitedFile(path, options)
     hint = (
         f"The column names were taken from line {file.layout.header_line} of {path}, split at "
         f"{file.layout.separator!r}; if that is wrong, set `header` or `separator`."
     )
-    return Table(file.layout.names, file.read, hint)
+    return Table(
+        file.layout.names,
+        lambda names: _Columns(file, names).whole(),
+        hint,
+        lambda names, rows: _Columns(file, names).in_blocks(rows),
+    )
 
 
 def _value_type(column: pa.ChunkedArray) -> pa.DataType:
     return column.type.value_type if pa.types.is_dictionary(column.type) else column.type
 
 
-class _TextFile:
-    def __init__(self, path: Path, options: DataOptions) -> None:
-        self.path, self.options = path, options
-        with io.TextIOWrapper(open_bytes(path), encoding=options.encoding or "utf-8") as text:
-            lines = list(itertools.islice(text, _PREVIEW_LINES + (options.header or 0) + (options.skip or 0)))
-        if lines and "\0" in lines[0]:
-            raise wrong_encoding(path, options.encoding)
-        lines[:1] = [line.removeprefix("\N{BYTE ORDER MARK}") for line in lines[:1]]
-        self.layout = layout.text_layout(path, lines, options)
-        if not "".join(lines[self.layout.lines_before_data :]).strip() and len(lines) < _PREVIEW_LINES:
-            raise InputError(f"{path} has a header but no rows.")
-        # The header may hold a name twice, or none, so the parser knows columns by position.
-        self._places = [str(place) for place in range(len(self.layout.names))]
+def _trimmed(texts: pa.Array) -> pa.Array:
+    # The parser sees no quotes in a cell that begins with a space.
+    return pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, r'^\s+"(.*)"\s*$', r"\1"))
 
-    def read(self, names: Sequence[str]) -> pd.DataFrame:
-        places = {name: str(self.layout.names.index(name)) for name in names}
-        convert = csv.ConvertOptions(
-            # The outer columns show a row of totals and an unclosed quote.
-            include_columns=list(dict.fromkeys([*places.values(), self._places[0], self._places[-1]])),
-            # Other markers may be answers ("None", "N/A"), which only the coding can tell.
-            null_values=["", "NA"],
-            # The parser's threads find a text column's distinct values far sooner than we could afterwards.
-            auto_dict_encode=True,
-            auto_dict_max_cardinality=1000,
-            decimal_point=self.options.decimal or ("," if self.layout.separator == ";" else "."),
-        )
-        table = self._parse(convert)
-        self._check_quotes_closed(table[self._places[-1]])
-        frame = pd.DataFrame({name: self._tidy(name, table[at]) for name, at in places.items()}, copy=False)
-        frame = layout.without_padding(frame, self.options, self._bare_rows)
-        first = arrow_frame(table.select([self._places[0]])).iloc[:, 0]
-        layout.check_all_rows_are_data(self.path, frame, first, self.options)
-        return frame
 
-    def _settings(self, ragged: list[Any], threads: bool) -> dict[str, Any]:
-        def on_ragged(row: Any) -> str:
-            if not row.text.replace(self.layout.separator, "").strip("\x1a \t\N{NO-BREAK SPACE}"):
-                return "skip"
-            ragged.append(row)
-            return "error"
+def _categorical(texts: pa.Array, places: NDArray[Any]) -> "pd.Categorical[str]":
+    """Each row's entry in `texts`, which may repeat. An empty text, or the place -1, is no value."""
+    distinct = pc.if_else(pc.equal(texts, ""), None, texts).dictionary_encode()
+    # In NumPy and on narrow codes, this is several times quicker than Arrow's take and its conversion.
+    dtype = np.int8 if len(texts) < 128 else np.int32
+    codes = Tally(range(len(texts)), places.astype(dtype)).spread(distinct.indices.fill_null(-1).to_pylist(), dtype)
+    return pd.Categorical.from_codes(codes, pd.Index(distinct.dictionary.to_pylist()), validate=False)
 
-        return {
-            "read_options": csv.ReadOptions(
-                column_names=self._places,
-                skip_rows=self.layout.lines_before_data,
-                encoding=self.options.encoding or "utf8",
-                use_threads=threads,
-            ),
-            "parse_options": csv.ParseOptions(
-                delimiter=self.layout.separator, newlines_in_values=True, invalid_row_handler=on_ragged
-            ),
-        }
 
-    def _parse(self, convert: csv.ConvertOptions, threads: bool = True) -> pa.Table:
-        ragged: list[Any] = []
+def _texts(series: "pd.Series[Any]") -> pa.Array:
+    return pa.array(series.cat.categories.to_numpy(), pa.string())
+
+
+class _Columns:
+    """One reading of some of a file's columns."""
+
+    def __init__(self, file: DelimitedFile, names: Sequence[str]) -> None:
+        self._file, self._options = file, file.options
+        self._places = {name: str(file.layout.names.index(name)) for name in names}
+        # The outer columns show a row of totals and an unclosed quote.
+        self._parsed = list(dict.fromkeys([*self._places.values(), file.places[0], file.places[-1]]))
+        self._decimals: dict[str, str | None] = {}
+        self._notes: dict[str, Notes] = {}
+
+    def whole(self) -> pd.DataFrame:
+        (block,) = self._tidied([self._file.table(self._parsed)])
+        self._survey(lambda: [block])
+        return self._finished(block.frame, self._places)
+
+    def in_blocks(self, rows: int) -> Blocks:
         try:
-            with open_bytes(self.path) as stream:
-                return csv.read_csv(stream, convert_options=convert, **self._settings(ragged, threads))
+            return self._typed_blocks(self._file.first_types(self._parsed), rows)
         except pa.ArrowInvalid:
-            if not ragged:
-                raise
-        if threads:
-            # Only a single thread finds the first bad row and knows its number.
-            return self._parse(convert, threads=False)
-        row = ragged[0]
-        raise InputError(
-            f"Row {row.number} of {self.path} has {row.actual_columns} cells where the header on line "
-            f"{self.layout.header_line} has {row.expected_columns}: {row.text[:80]!r}. Delete the row if it "
-            f"is a note, write out its empty cells, or put quotes around cells that hold "
-            f"{self.layout.separator!r}. If the file was misread, set `separator` or `header`."
-        )
+            # A later cell does not fit, such as text in a column that began with numbers or with nothing.
+            pass
+        return self._typed_blocks(self._file.types(self._parsed), rows)
 
-    def _bare_rows(self) -> NDArray[np.bool_]:
-        """The rows with nothing in any column, found block by block so that a wide file is never held."""
-        convert = csv.ConvertOptions(column_types=dict.fromkeys(self._places, pa.binary()))
-        blocks = []
-        with open_bytes(self.path) as stream:
-            for batch in csv.open_csv(stream, convert_options=convert, **self._settings([], threads=False)):
-                joined = pc.binary_join_element_wise(*batch.columns, b"")
-                blocks.append(pc.match_substring_regex(joined, r"^\s*$").to_numpy(zero_copy_only=False))
-        return np.concatenate(blocks)
+    def _typed_blocks(self, types: Mapping[str, pa.DataType], rows: int) -> Blocks:
+        def blocks() -> Iterator[Block]:
+            return self._tidied(joined(self._file.blocks(self._parsed, types), rows))
+
+        def frames(names: Sequence[str], start: int, stop: int) -> Iterator[pd.DataFrame]:
+            at = 0
+            with reading(self._file.path, self._options.encoding):
+                for frame, _ in blocks():
+                    if max(start, at) < min(stop, at + len(frame)):
+                        yield self._finished(frame.iloc[max(start - at, 0) : stop - at], names)
+                    at += len(frame)
+                    if at >= stop:
+                        return
+
+        total = self._survey(blocks)
+        (empty,) = self._tidied([pa.schema(types).empty_table()])
+        return Blocks(total, self._finished(empty.frame, self._places), frames)
+
+    def _tidied(self, tables: Iterable[pa.Table]) -> Iterator[Block]:
+        """Frames without spaces around text, with nulls for blanks and without rows of padding."""
+        start = 0
+        for table in tables:
+            self._check_quotes_closed(table[self._file.places[-1]])
+            frame = pd.DataFrame({name: self._tidy(table[at]) for name, at in self._places.items()}, copy=False)
+            padding = functools.partial(self._is_padding, start, start + len(table))
+            first = arrow_frame(table.select(self._file.places[:1])).iloc[:, 0]
+            yield Block(layout.without_padding(frame, self._options, padding), first)
+            start += len(table)
+
+    def _tidy(self, column: pa.ChunkedArray) -> Any:
+        if pa.types.is_binary(_value_type(column)):
+            raise wrong_encoding(self._file.path, self._options.encoding)
+        if not pa.types.is_string(_value_type(column)):
+            return pd.arrays.ArrowExtensionArray(column)
+        encoded = column.dictionary_encode().combine_chunks()
+        return _categorical(_trimmed(encoded.dictionary), encoded.indices.to_numpy())
+
+    @functools.cached_property
+    def _padding(self) -> NDArray[np.intp]:
+        return layout.padding(*self._file.bare_rows(), self._options)
+
+    def _is_padding(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return np.isin(np.arange(start, stop), self._padding)
+
+    def _survey(self, blocks: Callable[[], Iterable[Block]]) -> int:
+        """Check the rows and count them, and settle how each column writes its numbers."""
+        separator, decimal = self._file.layout.separator, self._options.decimal
+        styles: dict[str, NumberStyle] = defaultdict(lambda: NumberStyle(separator, decimal))
+        strays, fractions = StrayRows(self._file.path, self._options), []
+        for block in blocks():
+            strays.add(block)
+            kinds = block.frame.dtypes
+            fractions = [str(name) for name, kind in kinds.items() if kind.kind == "f"]
+            for name in self._places:
+                if isinstance(kinds[name], pd.CategoricalDtype):
+                    styles[name].add(_texts(block.frame[name]))
+        if separator == ";" and decimal is None and fractions:
+            self._check_commas_are_decimal(fractions)
+        self._decimals = {name: style.decimal(name) for name, style in styles.items()}
+        self._notes = {name: Notes(numeric=style.only_numbers(name)) for name, style in styles.items()}
+        strays.check(blocks)
+        return strays.rows
+
+    def _check_commas_are_decimal(self, names: Sequence[str]) -> None:
+        """The parser took 1,234 for a fraction. Look at the text until a number such as 0,5 bears that out."""
+        styles = {name: NumberStyle(";", None) for name in names}
+        places = [self._places[name] for name in names]
+        for block in self._file.blocks(places, dict.fromkeys(places, pa.string())):
+            for name, style in styles.items():
+                style.add(_trimmed(block[self._places[name]].unique()))
+            styles = {name: style for name, style in styles.items() if not style.settled}
+            if not styles:
+                return
+        for name, style in styles.items():
+            style.decimal(name)
+
+    def _finished(self, frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
+        columns = {}
+        for name in names:
+            series = frame[name]
+            if decimal := self._decimals.get(name):
+                series = pd.Series(_categorical(rewritten(_texts(series), decimal), series.cat.codes.to_numpy()))
+            columns[name] = Column(name, series, self._notes.get(name, Notes()))
+        return to_frame(columns, frame.index)
 
     def _check_quotes_closed(self, last: pa.ChunkedArray) -> None:
         """An open quote in the last column swallows the rows below it without upsetting the parser."""
         if not pa.types.is_string(_value_type(last)):
             return
         last = last.cast(pa.string())
-        separators = len(self._places) - 1
+        separators = len(self._file.places) - 1
         for cell in last.filter(pc.match_substring(last, "\n")).to_pylist():
             first, *below = cell.splitlines()
             rest = [line for line in below if line]
-            whole_rows = rest and all(line.count(self.layout.separator) == separators for line in rest)
+            whole_rows = rest and all(line.count(self._file.layout.separator) == separators for line in rest)
             if whole_rows and (separators > 3 or len(rest) > 1):
                 raise InputError(
-                    f"A quote opens at {first[:60]!r} in {self.path} and is not closed on that line, so it "
+                    f"A quote opens at {first[:60]!r} in {self._file.path} and is not closed on that line, so it "
                     f"swallows the {len(rest):,} rows below. Close it or delete it."
                 )
-
-    def _tidy(self, name: str, column: pa.ChunkedArray) -> Any:
-        """A text column without padding, with nulls for blanks and with its numbers in standard form."""
-        if pa.types.is_binary(_value_type(column)):
-            raise wrong_encoding(self.path, self.options.encoding)
-        if not pa.types.is_string(_value_type(column)):
-            return pd.arrays.ArrowExtensionArray(column)
-        encoded = column.dictionary_encode().combine_chunks()
-        # The parser sees no quotes in a cell that begins with a space.
-        texts = pc.replace_substring_regex(encoded.dictionary, r'^\s+"(.*)"\s*$', r"\1")
-        texts = pc.utf8_trim_whitespace(texts)
-        texts = standard_numbers(name, texts, self.layout.separator, self.options.decimal)
-        tidied = pc.if_else(pc.equal(texts, ""), None, texts).dictionary_encode()
-        # In NumPy and on narrow codes, this is several times quicker than Arrow's take and its conversion.
-        dtype = np.int8 if len(texts) < 128 else np.int32
-        spellings = Tally(range(len(texts)), encoded.indices.to_numpy().astype(dtype))
-        codes = spellings.spread(tidied.indices.fill_null(-1).to_pylist(), dtype)
-        return pd.Categorical.from_codes(codes, pd.Index(tidied.dictionary.to_pylist()), validate=False)

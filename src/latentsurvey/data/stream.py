@@ -1,0 +1,162 @@
+"""Data larger than memory, or shared out between processes: the same frames and coding, block by block."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from latentsurvey.data import parquet, text
+from latentsurvey.data.codebook import FrameColumns, starting_at
+from latentsurvey.data.coding import Coding, ItemRequest
+from latentsurvey.data.files import format_suffix, larger_than, reading
+from latentsurvey.data.labels import Label
+from latentsurvey.data.options import DataOptions
+from latentsurvey.data.source import Choice, open_table
+from latentsurvey.data.summaries import Summary, telling_values
+from latentsurvey.data.tables import Blocks
+from latentsurvey.errors import InputError
+
+FRAME_ROWS = 125_000
+# Up to these sizes, reading and coding a whole file takes less than about 1 GB.
+LARGE_ROWS = 2_000_000
+LARGE_PARQUET_BYTES = 400 * 2**20
+# A one-digit answer is two bytes of text, and eight once parsed.
+LARGE_TEXT_BYTES = 128 * 2**20
+
+
+def is_streamed(data: Any, options: DataOptions, sharded: bool = False) -> bool:
+    """Whether to read the data through a `Stream`. An explicit `stream` setting wins over `sharded` and over size."""
+    if options.stream is False:
+        return False
+    if obstacle := _obstacle(data, options):
+        if options.stream:
+            raise _refusal(obstacle)
+        return False
+    return bool(options.stream) or sharded or _is_large(Path(data).expanduser())
+
+
+def _obstacle(data: Any, options: DataOptions) -> str | None:
+    """What the data is, if it cannot be streamed."""
+    if not isinstance(data, str | os.PathLike):
+        return f"a {type(data).__name__}"
+    if options.long is not None:
+        return "long data"
+    path = Path(data).expanduser()
+    # A path that does not exist is left to the reader, which says so.
+    if not path.is_file():
+        return None
+    with reading(path, options.encoding):
+        suffix = format_suffix(path)
+    return None if suffix in (*parquet.SUFFIXES, *text.SUFFIXES) else f"a {suffix} file"
+
+
+def _refusal(obstacle: str) -> InputError:
+    return InputError(
+        f"`stream` needs wide data in a Parquet file or folder or in a text file, not {obstacle}. "
+        "Leave `stream` out, or save the data as Parquet with one row for each respondent."
+    )
+
+
+def _is_large(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with reading(path, None):
+        if path.is_file() and format_suffix(path) in text.SUFFIXES:
+            return larger_than(path, LARGE_TEXT_BYTES)
+        data = parquet.ParquetData(path)
+        return data.rows > LARGE_ROWS or data.decoded_bytes() > LARGE_PARQUET_BYTES
+
+
+class Stream:
+    """One shard of the frame that `source.load` would give, in pieces.
+
+    Parameters
+    ----------
+    data, options, choose
+        As for `source.load`.
+    shard
+        (rank, size): which of `size` equal, consecutive stretches of the rows to read.
+    frame_rows
+        The usual number of rows in a frame.
+
+    Attributes
+    ----------
+    rows
+        In the whole data.
+    start, stop
+        The shard's rows. There may be none.
+    empty
+        A frame without rows that has the columns, types and notes of the whole data, for `coding.is_numeric`.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        options: DataOptions,
+        choose: Callable[[list[str]], list[str]],
+        shard: tuple[int, int] = (0, 1),
+        frame_rows: int = FRAME_ROWS,
+    ) -> None:
+        rank, size = shard
+        if not 0 <= rank < size:
+            raise ValueError(f"A shard is (rank, size) with 0 <= rank < size, not {shard}.")
+        if obstacle := _obstacle(data, options):
+            raise _refusal(obstacle)
+        table = open_table(data, options)
+        assert table.blocks is not None
+        self._path = data
+        self._choice = Choice(table, options, choose)
+        self._blocks = table.blocks(self._choice.needed, frame_rows)
+        self.rows = self._blocks.rows
+        self.start, self.stop = self.rows * rank // size, self.rows * (rank + 1) // size
+        self._elsewhere = _indicator_sources(self._blocks, self._choice.sources)
+        self.empty = self._choice.build(self._blocks.empty, self._elsewhere)
+
+    def frames(self) -> Iterator[pd.DataFrame]:
+        """The shard in order, read afresh at each call. A frame's index is its rows' positions in the whole data."""
+        at = self.start
+        for block in self._blocks.frames(self._choice.needed, self.start, self.stop):
+            yield starting_at(self._choice.build(block, self._elsewhere), at)
+            at += len(block)
+        if at != self.stop:
+            raise InputError(f"{self._path} changed while it was being read.")
+
+
+def _indicator_sources(blocks: Blocks, names: Sequence[str]) -> dict[str, list[Label]]:
+    """Values from the whole of each column that an indicator is built from, since they bear on every row's result."""
+    found: dict[str, list[Label]] = {name: [] for name in names}
+    if not found:
+        return found
+    for frame in blocks.frames(names, 0, blocks.rows):
+        columns = FrameColumns(frame)
+        found = {name: telling_values(columns[name], known) for name, known in found.items()}
+    return found
+
+
+def learn_stream(
+    stream: Stream,
+    items: Sequence[ItemRequest],
+    factors: Sequence[str],
+    options: DataOptions,
+    numbers: Sequence[str] = (),
+    gather: Callable[[Any], list[Any]] = lambda summary: [summary],
+) -> Coding:
+    """The coding that `coding.learn` would find in the whole data, from one pass over each shard.
+
+    `gather` is called once, with a JSON-serialisable summary of this shard, and returns those of all the shards
+    in rank order. A fault in any shard is raised in all of them after that call, so that none is left waiting.
+    """
+    own, whole = (Summary(stream.empty, items, factors, numbers, options) for _ in range(2))
+    try:
+        for frame in stream.frames():
+            own.add(frame)
+        report: dict[str, Any] = {"state": own.state()}
+    except InputError as error:
+        report = {"error": str(error)}
+    for one in gather(report):
+        if "error" in one:
+            raise InputError(one["error"])
+        whole.merge(one["state"])
+    return whole.coding()
