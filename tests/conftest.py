@@ -1,0 +1,75 @@
+"""Small surveys and their fits. They are shared, so a test must not change them."""
+
+import functools
+
+import pytest
+import surveys
+import torch
+from typer.testing import CliRunner
+
+import latentsurvey as ls
+from latentsurvey.cli import app
+
+# The problems are tiny, and more threads would only wait for each other.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def problems():
+    """A model and its data, by name. Every survey has missing answers."""
+    rated = surveys.interviewed_survey(1500, 25, effect_sd=1.5)
+    rated = surveys.with_gaps(rated, 0.05).assign(interviewer=rated["interviewer"])
+    items = [ls.Binary("Q1..Q5"), ls.Continuous("rating", random_effects="interviewer")]
+    quiz = surveys.with_gaps(surveys.trait_survey(surveys.QUIZ, 1500), 0.05)
+    return {
+        "quiz": (ls.ItemResponse(ls.Binary("Q1..Q5")), quiz),
+        "rated": (ls.ItemResponse(items, anchor="rating"), rated),
+        "classes": (ls.LatentClass("A..D", classes=2), surveys.with_gaps(surveys.class_survey(1000), 0.05)),
+    }
+
+
+@pytest.fixture(scope="session")
+def fitted(problems):
+    """`fitted(name, **settings)` fits one of the problems, once."""
+
+    @functools.cache
+    def fit(name, **settings):
+        model, data = problems[name]
+        return model.fit(data, **settings)
+
+    return fit
+
+
+CONFIG = """
+[data]
+path = "table.csv"
+counts = "count"
+
+[model]
+kind = "latent-class"
+items = "A..C"
+classes = [0, 1]
+"""
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """A config beside its data, below an otherwise empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "study").mkdir()
+    surveys.as_table(surveys.class_survey(5000)).to_csv(tmp_path / "study/table.csv", index=False)
+    path = tmp_path / "study/errors.toml"
+    path.write_text(CONFIG)
+    return path
+
+
+@pytest.fixture
+def cli(config):
+    """`cli(*arguments)` runs a command, checks its exit status, and returns what it printed."""
+
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return run

@@ -1,0 +1,230 @@
+"""Inputs that break other tools. Recodings and reorderings are in test_invariance.py."""
+
+import pickle
+import random
+
+import numpy as np
+import pandas as pd
+import pyro
+import pytest
+import surveys
+import torch
+from surveys import NUMBERS, QUIZ, RESPONSES, class_survey, trait_survey
+
+import latentsurvey as ls
+
+TRAIT, CLASSES = ls.ItemResponse(ls.Binary("Q1..Q5")), ls.LatentClass("A..D", classes=2)
+both_methods = pytest.mark.parametrize("method", ["svi", "mle"])
+
+
+def test_text_answers_need_an_order(problems, fitted):
+    data = problems["quiz"][1].replace({0: "wrong", 1: "right"})
+    with pytest.raises(ls.InputError, match=r"Q1.*categories"):
+        TRAIT.fit(data)
+    surveys.assert_same_fit(
+        ls.ItemResponse(ls.Binary("Q1..Q5", categories=["wrong", "right"])).fit(data), fitted("quiz")
+    )
+
+
+def test_spellings_are_one_category_and_none_is_an_answer(problems, fitted, tmp_path):
+    data = problems["classes"][1].replace({"A": {0: "None", 1: "Yes"}})
+    data.loc[data.index[data["A"] == "Yes"][[5, 9]], "A"] = ["yes", " Yes "]
+    data.to_csv(tmp_path / "typed.csv", index=False)
+    summary = CLASSES.fit(tmp_path / "typed.csv").summary()
+    assert summary.query("item == 'A'")["category"].unique().tolist() == ["None", "Yes"]
+    np.testing.assert_allclose(summary[NUMBERS], fitted("classes").summary()[NUMBERS])
+
+
+@pytest.mark.parametrize("code", [9, -99])
+def test_a_stray_code_is_named(code):
+    data = trait_survey(QUIZ, 50)
+    data.loc[3, "Q2"] = code
+    with pytest.raises(ls.InputError) as refusal:
+        TRAIT.fit(data)
+    assert all(word in str(refusal.value) for word in ["Q2", str(code), "missing", "categories"])
+
+
+@pytest.mark.parametrize("value", [1, np.nan])
+@pytest.mark.parametrize(("problem", "item"), [("rated", "Q2"), ("rated", "rating"), ("classes", "B")])
+def test_an_item_that_does_not_vary_is_named(problems, problem, item, value):
+    model, data = problems[problem]
+    with pytest.raises(ls.InputError, match=f"'{item}'"):
+        model.fit(data.assign(**{item: value}))
+
+
+@both_methods
+def test_a_category_that_nobody_chose(problems, fitted, method):
+    model = ls.LatentClass(["A..C", ls.Nominal("D", categories=[0, 7, 1, 2])], classes=2)
+    fit = model.fit(problems["classes"][1], method=method)
+    assert any("'7'" in note and "D" in note for note in fit.notes)
+    assert (fit.summary().query("category == '7'")["estimate"] < 0.005).all()
+    surveys.assert_close(fit.summary(), fitted("classes", method=method).summary(), mean=0.2, sd=0.15)
+
+
+def test_items_with_different_numbers_of_categories():
+    rng = np.random.default_rng(0)
+    responses = {item: rng.dirichlet(np.ones(size), 3) for item, size in zip("ABC", [2, 3, 5], strict=True)}
+    fit = ls.LatentClass("A..C", classes=3).fit(class_survey(2000, [0.5, 0.3, 0.2], responses), method="mle")
+    assert (fit.metrics["parameters"], fit.metrics["df"]) == (23, 6)
+    totals = fit.summary().query("quantity == 'response'").groupby(["item", "class"])["estimate"].sum()
+    np.testing.assert_allclose(totals, np.ones(9))
+    assert "response[C,4,3]" in str(fit)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "truth"),
+    [(TRAIT, trait_survey(QUIZ, 3000), QUIZ), (CLASSES, class_survey(3000), surveys.TWO_CLASSES)],
+    ids=["trait", "classes"],
+)
+def test_a_split_questionnaire(model, data, truth):
+    fit = model.fit(data.mask(np.equal.outer(data.index % data.shape[1], range(data.shape[1]))))
+    surveys.assert_recovers(fit.summary(), truth)
+    assert np.isfinite(list(fit.metrics.values())).all()
+    assert (fit.scores()["answered"] == data.shape[1] - 1).all()
+
+
+@both_methods
+def test_an_item_that_one_group_was_never_asked(method):
+    data = class_survey(1500).assign(
+        year=[1994, 1995] * 750, D=lambda frame: (frame["D"] > 0).where(frame["year"] == 1994)
+    )
+    fit = ls.LatentClass("A..D", classes=[0, 1], groups="year", measurement="separate").fit(data, method=method)
+    summary = fit.summary()
+    unasked = (summary["item"] == "D") & (summary["group"] == "1995")
+    assert ((summary["status"] == "not estimated") == unasked).all()
+    assert summary.loc[unasked, NUMBERS].isna().all(axis=None)
+    assert np.isnan(fit.error_rates().loc[("D", "1995"), "false_positive"])
+    assert fit.metrics["parameters"] == 9 + 7
+
+
+def test_booklets_with_no_common_item():
+    first, second = class_survey(300, seed=1), class_survey(300, seed=2).set_axis(list("EFGH"), axis=1)
+    data = pd.concat([first, second]).assign(booklet=np.repeat([1, 2], 300))
+    with pytest.raises(ls.InputError, match="not connected"):
+        ls.LatentClass("A..H", classes=2, groups="booklet").fit(data)
+
+
+@pytest.mark.parametrize("column", ["year", "count"])
+def test_a_missing_group_or_count_is_counted(column):
+    data = class_survey(200).assign(year=[1994.0, 1995.0] * 100, count=1.0)
+    data.loc[:12, column] = np.nan
+    with pytest.raises(ls.InputError, match=f"13.*{column}|{column}.*13"):
+        ls.LatentClass("A..D", classes=2, groups="year").fit(data, counts="count")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_reverse_keyed_item_never_flips_the_scale(seed):
+    data = trait_survey(QUIZ | {"discrimination[Q1]": -2.0}, 1500)
+    fit = TRAIT.fit(data, seed=seed, starts=3)
+    assert np.sign(fit.items()["discrimination"]).tolist() == [-1, 1, 1, 1, 1]
+    assert any("most items" in note for note in fit.notes)
+
+
+def test_an_anchor_sets_the_direction():
+    fit = ls.ItemResponse(ls.Binary("Q1..Q5"), anchor="Q1").fit(trait_survey(QUIZ | {"discrimination[Q1]": -2.0}, 1500))
+    assert np.sign(fit.items()["discrimination"]).tolist() == [1, -1, -1, -1, -1]
+
+
+@both_methods
+def test_a_perfectly_separating_item(method):
+    data = trait_survey(QUIZ, 300).assign(Q6=lambda frame: frame.sum(axis=1) >= 3)
+    fit = ls.ItemResponse(ls.Binary("Q1..Q6")).fit(data, method=method)
+    row = fit.summary().loc["discrimination[Q6]"]
+    assert fit.metrics["converged"]
+    assert row["status"] == {"svi": "ok", "mle": "boundary"}[method]
+    assert method == "mle" or 2 < row["lower"] < row["upper"] < 20
+    assert np.isfinite(fit.scores()).all(axis=None)
+
+
+def test_an_item_whose_slope_runs_away_has_no_firm_threshold():
+    data = trait_survey(QUIZ, 1000).assign(Q5=np.arange(1000) == 3)
+    summary = TRAIT.fit(data, method="mle").summary()
+    # Only their ratio is determined, so the threshold is wherever the slope was stopped.
+    assert summary.loc[["discrimination[Q5]", "threshold[Q5]"], "status"].tolist() == ["boundary", "boundary"]
+
+
+def test_a_thousand_items_on_two_hundred_rows():
+    rng = np.random.default_rng(0)
+    truth = {f"discrimination[I{j}]": x for j, x in enumerate(rng.uniform(0.8, 1.6, 1000))}
+    truth |= {f"threshold[I{j}]": x for j, x in enumerate(rng.normal(0, 0.7, 1000))}
+    data = trait_survey(truth, 200)
+    fit = ls.ItemResponse(ls.Binary("I0..I999")).fit(data, method="mle")
+    assert fit.metrics["converged"]
+    expected = surveys.trait_scores(fit.summary()["estimate"], data.head(20), nodes=np.linspace(-5, 5, 401))
+    np.testing.assert_allclose(fit.scores().iloc[:20, :2], expected, atol=1e-3)
+    # The sample's own mean and SD of the trait shift all items together, by about a standard error at most.
+    z = (fit.summary()["estimate"] - pd.Series(truth)) / fit.summary()["sd"]
+    assert 0.8 < z.std() < 1.2
+
+
+def test_surplus_classes_are_named():
+    data = class_survey(1000, responses=dict.fromkeys("ABCDEF", RESPONSES["A"]))
+    fit = ls.LatentClass("A..F", classes=6).fit(data, method="mle")
+    assert any("empty" in note or "duplicates" in note for note in fit.notes)
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "mle"}, {"method": "nuts"}])
+def test_two_indicators_are_refused_whatever_the_prior(settings):
+    with pytest.raises(ls.InputError, match=r"not identified.*Add an indicator.*groups"):
+        ls.LatentClass("A..B", classes=2, priors={"response_concentration": 50}).fit(class_survey(500), **settings)
+
+
+def test_an_answer_that_nobody_in_a_class_gives():
+    data = class_survey(1000, responses=RESPONSES | {"A": [[1, 0], [0.15, 0.85]]})
+    data.loc[data["B"] + data["C"] == 0, "A"] = 0
+    fit = CLASSES.fit(data, method="mle")
+    never, always = (fit.summary().loc[f"response[A,{answer},1]"] for answer in (1, 0))
+    assert (fit.metrics["converged"], fit.metrics["parameters"]) == (True, 11)
+    assert (never["status"], never["lower"], always["status"], always["upper"]) == ("boundary", 0, "boundary", 1)
+    assert never["upper"] == pytest.approx(1 - always["lower"])
+    # With the class known, its 650 members would put the likelihood's limit at 1.92 / 650.
+    assert 0.002 < never["upper"] < 0.01
+    assert not (fit.summary()["sd"] == 0).any()
+
+
+def test_an_interviewer_with_one_respondent(problems):
+    model, data = problems["rated"]
+    data = pd.concat([data, pd.DataFrame([[1, 0, 1, 0, 1, 20.0, 99]], columns=data.columns)])
+    whole, batched = (model.fit(data, batch_size=size).summary() for size in (None, 32))
+    lone, spread = whole.loc["effect[rating,interviewer,99]"], whole.loc["effect_sd[rating,interviewer]"]
+    assert 0 < lone["estimate"] < (20 - 12) / 2
+    assert 0.6 * spread["estimate"] < lone["sd"] < 1.1 * spread["estimate"]
+    surveys.assert_close(batched, whole, mean=0.15, sd=0.15)
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "mle"}, {"guide": "amortized"}, {"guide": "mean-field"}])
+def test_a_fit_touches_nothing_else(problems, fitted, settings):
+    def state():
+        generators = pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()])
+        return generators, list(pyro.get_param_store().keys()), torch.is_grad_enabled(), torch.get_default_dtype()
+
+    first, (model, data) = fitted("classes"), problems["classes"]
+    other = data.head(500).copy()
+    scores, before = first.scores(), state()
+    model.fit(other, **settings).scores()
+    assert state() == before
+    assert other.equals(data.head(500))
+    assert model == CLASSES
+    assert first.scores().equals(scores)
+
+
+@pytest.mark.parametrize(
+    ("specify", "limit"),
+    [
+        (lambda: ls.LatentClass(["A..C", "id"], classes=2), r"'id'.*limit|limit.*'id'"),
+        (lambda: ls.LatentClass("A..D", classes=1000), "limit of 100"),
+        (lambda: ls.LatentClass("A..D", classes=2, groups="id"), "limit is 10,000"),
+        (lambda: ls.ItemResponse(ls.Binary("A..C", random_effects="household")), "limit is 10,000"),
+    ],
+    ids=["categories", "classes", "groups", "effects"],
+)
+def test_a_limit_is_named(specify, limit):
+    with pytest.raises(ls.InputError, match=limit):
+        specify().fit(class_survey(20_000).assign(id=range(20_000), household=np.arange(20_000) // 2))
+
+
+def test_a_table_too_large_to_test_against_has_no_l2():
+    data = class_survey(300, responses={f"I{j}": RESPONSES["D"] for j in range(45)})
+    metrics = ls.LatentClass("I0..I44", classes=2).fit(data, method="mle").metrics
+    assert metrics["parameters"] == 181
+    assert not {"l2", "x2", "df"} & set(metrics)
