@@ -17,6 +17,7 @@ from latentsurvey.errors import InputError
 
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
 _SAMPLE = 4096
+_PIECE = 2**16
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,9 @@ def _small_integers(data: NDArray[Any], empty: NDArray[np.bool_] | None) -> Tall
         slots = data.astype(np.int8)
         slots -= np.array(low % 256).astype(np.int8)
     if empty is not None:
-        slots |= -empty.view(np.int8)
+        # A second temporary of full length makes the allocator return and refetch its pages for every column.
+        for start in range(0, len(slots), _PIECE):
+            slots[start : start + _PIECE] |= -empty[start : start + _PIECE].view(np.int8)
     return Tally(values, slots)
 
 
