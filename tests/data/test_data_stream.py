@@ -1,9 +1,11 @@
 """Streamed data gives what the same data gives in memory, however it is cut into frames and shards."""
 
 import bz2
+import gc
 import gzip
 import json
 import lzma
+import tempfile
 import zipfile
 
 import numpy as np
@@ -353,3 +355,15 @@ def test_what_is_streamed(tmp_path, monkeypatch):
         assert not is_streamed(source, DataOptions(**settings), sharded=True)
         with pytest.raises(InputError, match=f"`stream`.*{name}"):
             is_streamed(source, DataOptions(stream=True, **settings))
+
+
+def test_an_unpacked_copy_goes_with_its_stream(tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    (tmp_path / "survey.csv.xz").write_bytes(lzma.compress(b"a,b\n" + b"1,2\n" * 500))
+    stream = Stream(tmp_path / "survey.csv.xz", PLAIN, list, frame_rows=10)
+    next(stream.frames())
+    assert len(list((tmp_path / "temporary").iterdir())) == 1
+    del stream
+    gc.collect()
+    assert not list((tmp_path / "temporary").iterdir())

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pyarrow import csv
 
 from latentsurvey.data import layout
-from latentsurvey.data.files import open_bytes, wrong_encoding
+from latentsurvey.data.files import Utf8Source, open_bytes, wrong_encoding
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
 
@@ -35,12 +35,13 @@ class DelimitedFile:
         if not "".join(lines[self.layout.lines_before_data :]).strip() and len(lines) < _PREVIEW_LINES:
             raise InputError(f"{path} has a header but no rows.")
         self.places = [str(place) for place in range(len(self.layout.names))]
+        self._source = Utf8Source(path, options.encoding)
 
     def table(self, places: Sequence[str], threads: bool = True) -> pa.Table:
         """The whole columns, each of the narrowest type that fits all its cells."""
         ragged: list[Any] = []
         try:
-            with open_bytes(self.path) as stream:
+            with self._source.open() as stream:
                 return csv.read_csv(stream, convert_options=self._convert(places), **self._settings(ragged, threads))
         except pa.ArrowInvalid:
             if not ragged:
@@ -56,7 +57,7 @@ class DelimitedFile:
         convert = self._convert(places, types)
         try:
             # The reader's thread reads ahead, so the stream is left to close with it and not under it.
-            for batch in csv.open_csv(open_bytes(self.path), convert_options=convert, **self._settings(ragged, False)):
+            for batch in csv.open_csv(self._source.open(), convert_options=convert, **self._settings(ragged, False)):
                 yield pa.Table.from_batches([batch])
         except pa.ArrowInvalid:
             if not ragged:
@@ -119,7 +120,6 @@ class DelimitedFile:
             "read_options": csv.ReadOptions(
                 column_names=self.places,
                 skip_rows=self.layout.lines_before_data,
-                encoding=self.options.encoding or "utf8",
                 use_threads=threads,
                 block_size=_BLOCK_BYTES,
             ),

@@ -1,7 +1,12 @@
 """Which reader a file needs, opening compressed files, and importing the optional readers."""
 
+import codecs
 import importlib
+import io
 import lzma
+import os
+import tempfile
+import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +45,31 @@ def open_bytes(path: Path) -> pa.NativeFile:
             # The member keeps the file open for itself.
             return pa.input_stream(archive.open(_only_member(path, archive)))
     return pa.input_stream(str(path), compression=_COMPRESSIONS.get(suffix))
+
+
+class Utf8Source:
+    """A text file as UTF-8 streams that pyarrow reads without calling Python.
+
+    Its threads read ahead, and one that calls Python as the interpreter exits hangs or aborts the process. So a
+    file that only Python can unpack or decode is first copied, to a temporary file that goes with this object.
+    """
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path, self._compression = path, _COMPRESSIONS.get(path.suffix.lower())
+        utf8 = codecs.lookup(encoding or "utf-8").name == "utf-8"
+        if utf8 and path.suffix.lower() not in (".xz", ".zip"):
+            return
+        handle, name = tempfile.mkstemp(prefix="latentsurvey-")
+        os.close(handle)
+        self._path, self._compression = Path(name), "lz4"
+        weakref.finalize(self, self._path.unlink, missing_ok=True)
+        source = open_bytes(path) if utf8 else io.TextIOWrapper(open_bytes(path), encoding=encoding, newline="")
+        with source, pa.output_stream(name, compression=self._compression) as copy:
+            while piece := source.read(2**20):
+                copy.write(piece.encode() if isinstance(piece, str) else piece)
+
+    def open(self) -> pa.NativeFile:
+        return pa.input_stream(str(self._path), compression=self._compression)
 
 
 def larger_than(path: Path, size: int) -> bool:

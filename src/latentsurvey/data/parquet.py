@@ -53,7 +53,7 @@ class _Part:
             return
         at = ends[groups[0]]
         # By default pyarrow fetches, and then keeps, the bytes of all the row groups that it is asked for.
-        with reading(self.path, None), _open(self.source, pre_buffer=False, buffer_size=2**16) as file:
+        with reading(self.path, None), _open(self.source, pre_buffer=False, buffer_size=2**20) as file:
             for batch in file.iter_batches(rows, groups, self._stored(schema)):
                 if at + len(batch) > start:
                     yield self._conformed(pa.Table.from_batches([batch[max(start - at, 0) : stop - at]]), schema)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from latentsurvey.data.codebook import FrameColumns, to_frame
 
 # Very many columns make blocks of fewer rows.
-_BLOCK_BYTES = 48 * 2**20
+_BLOCK_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
