@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from latentsurvey.data.options import Cut as Cut
     from latentsurvey.data.options import Long as Long
     from latentsurvey.data.options import Recode as Recode
+    from latentsurvey.design.spec import Design as Design
     from latentsurvey.errors import ConvergenceWarning as ConvergenceWarning
     from latentsurvey.errors import InputError as InputError
     from latentsurvey.examples import example as example
     from latentsurvey.items.binary import Binary as Binary
     from latentsurvey.items.continuous import Continuous as Continuous
     from latentsurvey.items.nominal import Nominal as Nominal
+    from latentsurvey.models.comparison import compare as compare
     from latentsurvey.models.item_response import ItemResponse as ItemResponse
     from latentsurvey.models.latent_class import LatentClass as LatentClass
     from latentsurvey.models.registry import load as load
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 # Names are imported on first use, so that `latentsurvey --help` does not wait for torch.
 _HOMES = {
     "data.options": ["AnswerKey", "AnyOf", "Cut", "Long", "Recode"],
+    "design.spec": ["Design"],
+    "models.comparison": ["compare"],
     "errors": ["ConvergenceWarning", "InputError"],
     "examples": ["example"],
     "items": ["Binary", "Continuous", "Nominal"],

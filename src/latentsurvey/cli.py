@@ -1,6 +1,7 @@
 """The command line. Commands import what they need, so that `--help` does not wait for torch."""
 
 import functools
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, ParamSpec
@@ -9,7 +10,7 @@ import typer
 
 from latentsurvey.errors import InputError
 
-BAD_INPUT, NOT_CONVERGED = 2, 3
+BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
 
 app = typer.Typer(
     help="What survey questions measure, and how wrongly.",
@@ -47,19 +48,47 @@ def fit(
     data: Annotated[Path | None, typer.Option(help="Fit this file and not the config's.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")] = None,
     overrides: Overrides = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the interrupted run in --out.")] = False,
 ) -> None:
-    """Fit the model in a config."""
+    """Fit the model in a config. Under torchrun, the ranks share the data."""
     from dataclasses import replace
 
     from latentsurvey import runs
     from latentsurvey.config import Config
+    from latentsurvey.distributed import process_group
 
+    if resume and out is None:
+        raise InputError("--resume needs --out, the folder of the interrupted run.")
     settings = Config.read(config, overrides or [])
-    folder = out or runs.new_folder(config.stem)
-    result = runs.run(replace(settings, path=data or settings.path), folder)
-    typer.echo(f"{result}\n\nWritten to {folder}")
-    if not result.metrics["converged"]:
-        raise typer.Exit(NOT_CONVERGED)
+    with process_group() as ranks:
+        folder = out or (runs.new_folder(config.stem) if ranks.rank == 0 else Path())
+        # A scheduler's request to stop then saves a checkpoint, as Ctrl-C does.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            result = runs.run(replace(settings, path=data or settings.path), folder, resume, ranks)
+        except KeyboardInterrupt:
+            if ranks.rank == 0:
+                typer.echo(f"Interrupted. To go on, run the same command with --out {folder} --resume", err=True)
+            raise typer.Exit(INTERRUPTED) from None
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+    if ranks.rank == 0:
+        typer.echo(f"{result}\n\nWritten to {folder}")
+        if not result.metrics["converged"]:
+            raise typer.Exit(NOT_CONVERGED)
+
+
+@command
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Runs' folders, or saved fits, of the same data.")],
+    nested: Annotated[bool, typer.Option("--nested", help="Test each model against the one before it.")] = False,
+) -> None:
+    """Put the fit statistics of several runs side by side."""
+    from latentsurvey.models import comparison
+    from latentsurvey.models.registry import load
+
+    table = comparison.compare({str(run): load(run) for run in runs}, nested=nested)
+    typer.echo(table.to_string(na_rep="", float_format=lambda x: f"{x:.2f}" if abs(x) >= 1 else f"{x:.3g}"))
 
 
 @command
@@ -91,10 +120,10 @@ def score(
     from latentsurvey.reporting.files import write_table
 
     _require_new(out)
-    scores = load(run).scores(data, keep=keep or [], **reading_settings(overrides or []))
+    batches = load(run).score_batches(data, keep=keep or [], **reading_settings(overrides or []))
     # Long data comes back under its respondents' ids.
-    write_table(scores.reset_index(drop=scores.index.name is None), out)
-    typer.echo(f"Scored {len(scores):,} rows into {out}")
+    write_table((scores.reset_index(drop=scores.index.name is None) for scores in batches), out)
+    typer.echo(f"Scores written to {out}")
 
 
 @command
@@ -123,5 +152,5 @@ def simulate(
     else:
         values = read(parameters, DataOptions(), lambda _: ["parameter", "estimate"])
         answers = Config.read(source).model.simulate(values, rows or data, seed=seed)
-    write_table(answers, out)
+    write_table([answers], out)
     typer.echo(f"Simulated {len(answers):,} respondents into {out}")

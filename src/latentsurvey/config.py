@@ -10,13 +10,14 @@ from typing import Any, Self
 import tomli_w
 
 from latentsurvey.data.options import DataOptions
+from latentsurvey.design.spec import Design
 from latentsurvey.errors import InputError
 from latentsurvey.inference.options import FitOptions
 from latentsurvey.models.base import Model
 from latentsurvey.models.registry import model_from
 from latentsurvey.settings import require_known
 
-TABLES = ("data", "model", "fit")
+TABLES = ("data", "design", "model", "fit")
 
 
 @contextmanager
@@ -56,6 +57,7 @@ def reading_settings(overrides: Sequence[str]) -> dict[str, Any]:
 class Config:
     path: Path | None
     data: DataOptions
+    design: Design | None
     model: Model
     fit: FitOptions
 
@@ -73,12 +75,14 @@ class Config:
             require_known(tables, TABLES)
             for name in (name for name, table in tables.items() if not isinstance(table, dict)):
                 raise InputError(f"{name} must be a table, written [{name}].")
-        data, model, fit = (tables.get(name, {}) for name in TABLES)
+        data, design, model, fit = (tables.get(name, {}) for name in TABLES)
         with _within(f"{file} [data]"):
             require_known(data, ["path", *DataOptions.model_fields])
             if not isinstance(path := data.pop("path", None), str | None):
                 raise InputError(f"path must be text, not {path!r}.")
             data_options = DataOptions(**data)
+        with _within(f"{file} [design]"):
+            sampling = Design(**design) if design else None
         with _within(f"{file} [model]"):
             specification = model_from(model)
         with _within(f"{file} [fit]"):
@@ -86,12 +90,16 @@ class Config:
         return cls(
             None if path is None else file.parent / Path(path).expanduser(),
             data_options,
+            sampling,
             specification,
             options,
         )
 
     def to_toml(self) -> str:
-        tables = {name: getattr(self, name).model_dump(mode="json", exclude_none=True) for name in TABLES}
+        parts = {name: getattr(self, name) for name in TABLES}
+        tables = {name: part.model_dump(mode="json", exclude_none=True) for name, part in parts.items() if part}
+        # Whether a fit is distributed depends on how it is started.
+        del tables["fit"]["distributed"]
         if self.path is not None:
             tables["data"] = {"path": str(self.path.resolve())} | tables["data"]
         return tomli_w.dumps(tables)

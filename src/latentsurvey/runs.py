@@ -6,9 +6,12 @@ import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from latentsurvey.config import Config
+from latentsurvey.data.ranks import ALONE, Ranks
 from latentsurvey.errors import ConvergenceWarning, InputError
+from latentsurvey.models.base import Model
 from latentsurvey.reporting.files import replacing, write_table
 from latentsurvey.results.fit import Fit
 
@@ -28,26 +31,41 @@ def new_folder(name: str) -> Path:
     raise AssertionError
 
 
-def run(config: Config, folder: Path) -> Fit:
-    """Fit `config`, and write the summary, metrics, resolved config, fit and TensorBoard events into `folder`."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists, and a run is never overwritten. Choose another --out.")
+def _require_usable(folder: Path, resume: bool) -> None:
+    if (folder / "metrics.json").exists():
+        raise InputError(f"{folder} holds a finished run, and a run is never overwritten. Choose another --out.")
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    unfinished = folder.is_dir() and any(folder.glob("events.out.tfevents*"))
+    if not (unfinished and resume):
+        hint = " To go on with the fit that it holds, add --resume." if unfinished else ""
+        raise InputError(f"{folder} already exists, and is never overwritten. Choose another --out.{hint}")
+
+
+def _write(fit: Fit, config: Config, folder: Path) -> None:
+    fit.save(folder)
+    write_table([fit.summary().reset_index()], folder / "summary.csv")
+    # The metrics come last, since they mark a run as finished.
+    texts = {"config.toml": config.to_toml(), "metrics.json": json.dumps(fit.metrics, indent=2) + "\n"}
+    for name, text in texts.items():
+        with replacing(folder / name) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+
+
+def run(config: Config, folder: Path, resume: bool = False, ranks: Ranks = ALONE) -> Fit:
+    """Fit `config`. Rank 0 writes the summary, metrics, resolved config, fit and TensorBoard events into `folder`."""
+    if ranks.rank == 0:
+        _require_usable(folder, resume)
+    settings = dict(config.data) | dict(config.fit) | {"distributed": ranks.size > 1}
     try:
         if config.path is None:
             raise InputError("No data: set data.path in the config, or pass --data.")
         # The printed result and the exit status say it.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fit = config.model.fit(config.path, log_dir=folder, **dict(config.data), **dict(config.fit))
+            fit = config.model.fit(config.path, design=config.design, log_dir=folder, resume=resume, **settings)
     finally:
-        if folder.is_dir() and not any(folder.iterdir()):
+        if ranks.rank == 0 and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-    fit.save(folder)
-    write_table(fit.summary().reset_index(), folder / "summary.csv")
-    texts = {
-        "metrics.json": json.dumps(fit.metrics, indent=2) + "\n",
-        "config.toml": replace(config, model=fit.model).to_toml(),
-    }
-    for name, text in texts.items():
-        with replacing(folder / name) as temporary:
-            temporary.write_text(text, encoding="utf-8")
+    if ranks.rank == 0:
+        _write(fit, replace(config, model=cast(Model, fit.model)), folder)
     return fit

@@ -29,7 +29,7 @@ def error_rates(program: Program, summary: pd.DataFrame) -> pd.DataFrame:
     answers = program.tally["answers"]
     observed = (answers / answers.sum(-1, keepdim=True)).tolist()
     binary = len(program.classes) == 2
-    for j, item in enumerate(program.coding.items):
+    for j, item in enumerate(program.nonresponse.observed.items):
         for g, group in enumerate(program.groups):
             part = g if program.separate else 0
             for k in [1] if binary else range(len(program.classes)):

@@ -3,23 +3,38 @@
 import math
 from typing import Any
 
+from latentsurvey.analysis import rao_scott
 from latentsurvey.analysis.table_fit import table_fit
 from latentsurvey.inference.run import Outcome, Run
 from latentsurvey.structure.classes import ClassProgram
 
 
+def _against_table(run: Run, program: ClassProgram, outcome: Outcome) -> dict[str, float]:
+    cells = len(program.groups) * math.prod(len(item.labels) for item in program.coding.items)
+    if run.sampling is None:
+        return table_fit(program, outcome.values, run.rows)
+    # Uncorrected, the statistics would invite a test that assumes simple random sampling.
+    if cells > rao_scott.MAX_CELLS or not (found := table_fit(program, outcome.values, run.rows)):
+        return {}
+    factor = (found["df"] > 0 and rao_scott.correction(run, outcome.values)) or outcome.metrics["design_effect"]
+    return found | {"l2": found["l2"] / factor, "x2": found["x2"] / factor, "rao_scott_correction": factor}
+
+
 def metrics(run: Run, outcome: Outcome) -> dict[str, Any]:
-    n, parameters = run.rows.total, run.program.layout.parameters
+    n = float(run.sampling.sample.n if run.sampling else run.rows.total)
+    parameters = run.program.layout.shared.free_size
+    # Under a design each parameter overfits by its design effect, and the sample counts for its effective size.
+    penalised, size = outcome.metrics.get("effective_parameters", parameters), outcome.metrics.get("effective_n", n)
     found: dict[str, Any] = {
         "converged": not outcome.problems,
         "n": int(n) if n.is_integer() else n,
         "parameters": parameters,
         "log_likelihood": outcome.log_likelihood,
-        "aic": 2 * parameters - 2 * outcome.log_likelihood,
-        "bic": math.log(n) * parameters - 2 * outcome.log_likelihood,
+        "aic": 2 * penalised - 2 * outcome.log_likelihood,
+        "bic": math.log(size) * penalised - 2 * outcome.log_likelihood,
     }
     if isinstance(run.program, ClassProgram):
-        found |= table_fit(run.program, outcome.values, run.rows)
+        found |= _against_table(run, run.program, outcome)
     return found | {key: value for key, value in outcome.metrics.items() if math.isfinite(value)}
 
 

@@ -22,11 +22,11 @@ _CERTAIN = 1000
 Posterior = Callable[[Rows], tuple[Tensor, Tensor]]
 
 
-def representative_values(program: Program, outcome: Outcome, respondents: float) -> Tensor:
-    """A few posterior draws, moved so that their mean is that of all."""
-    if outcome.draws is None or respondents > _CERTAIN * program.layout.free_size:
+def representative_values(program: Program, outcome: Outcome, posterior: bool, respondents: float) -> Tensor:
+    """A few draws, moved so that their mean is that of all, or the estimate if it is no `posterior` mean."""
+    if not posterior or respondents > _CERTAIN * len(program.layout) / 2:
         return outcome.values[None]
-    few = outcome.draws[:: max(1, len(outcome.draws) // DRAWS)][:DRAWS]
+    few = outcome.joint_draws[:: max(1, len(outcome.effects) // DRAWS)][:DRAWS]
     mean = few.mean(0)
     return torch.where(program.layout.bounded, few * (outcome.values / mean), few + (outcome.values - mean))
 
@@ -57,19 +57,18 @@ def _columns(program: Program, posterior: Posterior, rows: Rows, size: int) -> d
 
 
 @torch.no_grad()
-def score(program: Program, outcome: Outcome, respondents: float, rows: Rows) -> dict[str, np.ndarray]:
-    """The columns of the scores of `rows`, under a fit to so many `respondents`."""
+def score(program: Program, outcome: Outcome, values: Tensor, rows: Rows) -> dict[str, np.ndarray]:
+    """The columns of the scores of `rows`, averaged over the draws `values`."""
     program.require_factors(rows)
-    values = representative_values(program, outcome, respondents)
     likelihood = program.scoring_likelihood(values, rows)
     exact, size = _exact(likelihood, values), likelihood.chunk_size(len(values) * len(likelihood.states))
-    answered = rows.answered()
+    answered = program.nonresponse.strip(rows).answered()
     if outcome.encoder:
         columns = _columns(
             program, _encoded(likelihood, outcome.values, outcome.encoder), rows, likelihood.chunk_size()
         )
         # The encoder never saw an empty row, whose score is the prior.
-        empty = (answered == 0).nonzero()[:, 0]
+        empty = (rows.answered() == 0).nonzero()[:, 0]
         for name, column in _columns(program, exact, rows[empty], size).items():
             columns[name][empty.numpy(force=True)] = column
     else:

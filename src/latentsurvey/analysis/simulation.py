@@ -36,7 +36,7 @@ def _factors(coding: Coding, respondents: Any, generator: torch.Generator) -> Te
 @torch.no_grad()
 def simulate(program: Program, values: Tensor, respondents: Any, generator: torch.Generator) -> pd.DataFrame:
     """`respondents` is a number, to be spread evenly over groups and levels, or data that gives each row's."""
-    coding = program.coding
+    coding, observed = program.coding, program.nonresponse.observed
     factors = _factors(coding, respondents, generator)
     size, continuous = factors.shape[1], sum(item.scale == "continuous" for item in coding.items)
     codes = torch.empty(len(coding.items) - continuous, size, dtype=torch.int8)
@@ -48,6 +48,9 @@ def simulate(program: Program, values: Tensor, respondents: Any, generator: torc
     )
     program.require_factors(rows)
     likelihood = program.scoring_likelihood(values[None], rows)
-    drawn = [likelihood.simulate(values, chunk.to(values.device), generator) for chunk in rows.chunks(2**16)]
-    answers = (torch.cat(parts, 1).numpy(force=True) for parts in ([r.codes for r in drawn], [r.values for r in drawn]))
-    return decode(coding, *answers, factors.numpy())
+    drawn = Rows.joined(likelihood.simulate(values, chunk.to(values.device), generator) for chunk in rows.chunks(2**16))
+    return as_frame(observed, program.nonresponse.hide(drawn))
+
+
+def as_frame(coding: Coding, rows: Rows) -> pd.DataFrame:
+    return decode(coding, *(tensor.numpy(force=True) for tensor in (rows.codes, rows.values, rows.factors)))

@@ -3,10 +3,9 @@
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import CPU, Data, Rows
 from latentsurvey.items.probabilities import group_of
 from latentsurvey.structure.classes import ClassProgram
 
@@ -54,16 +53,16 @@ def _free_cells(codes: np.ndarray, sizes: np.ndarray) -> int:
     return int(terms[seen].sum()) - 1
 
 
-def table_fit(program: ClassProgram, values: Tensor, rows: Rows) -> dict[str, float]:
-    """L², X² and their degrees of freedom, or nothing where the table is too large."""
+def table_fit(program: ClassProgram, values: Tensor, rows: Data) -> dict[str, float]:
+    """L², X² and their degrees of freedom, or nothing for a huge table or one not missing at random."""
     all_sizes = np.array([len(item.labels) for item in program.coding.items])
-    if math.prod(all_sizes.tolist()) > MAX_CELLS:
+    if math.prod(all_sizes.tolist()) > MAX_CELLS or not isinstance(rows, Rows) or program.nonresponse.columns:
         return {}
-    rows = rows.to(torch.device("cpu")).distinct()
+    rows = rows.to(CPU).distinct()
     on_device = rows.to(values.device)
     fitted = program.likelihood(values[None], on_device).log_prob(values, on_device).numpy(force=True)
     group = group_of(rows).numpy()
-    l2, x2, df = 0.0, 0.0, -program.layout.parameters
+    l2, x2, df = 0.0, 0.0, -program.layout.shared.free_size
     for number in np.unique(group):
         codes, counts = rows.codes.numpy()[:, group == number], rows.counts.numpy()[group == number]
         asked = (codes >= 0).any(1)

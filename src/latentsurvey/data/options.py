@@ -106,6 +106,10 @@ class DataOptions(Settings):
         Column of frequencies: a row stands for that many respondents.
     missing
         Codes that mean no answer in any item.
+    categorical
+        Numeric covariates to treat as categories. Text and categorical columns already are.
+    drop_missing
+        Whether respondents without a group, covariate or design column are left out of a fit, and not refused.
     long
         The respondent, item and answer columns of long data.
     indicators
@@ -128,6 +132,8 @@ class DataOptions(Settings):
 
     counts: str | None = None
     missing: Labels = pydantic.Field(default_factory=list)
+    categorical: Selection = pydantic.Field(default_factory=list)
+    drop_missing: bool = False
     long: Long | None = None
     indicators: dict[str, Annotated[Indicator, pydantic.BeforeValidator(_as_indicator)]] = pydantic.Field(
         default_factory=dict

@@ -1,22 +1,137 @@
-"""Coded answers as tensors, with repeated rows collapsed into counts."""
+"""Coded answers as tensors. `Data` is all that a fit asks of them, and `Rows` is data in one piece."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from latentsurvey.data.ranks import ALONE, Ranks
+
+CPU = torch.device("cpu")
 # Up to this size rows are always sorted into patterns, which makes a fit exactly independent of their order.
 ALWAYS_COLLAPSED = 200_000
 # Tables up to this size cost next to nothing in double precision.
 DOUBLE_PRECISION_ROWS = 1024
+# A sample lies in every rank's memory, so a larger one gives way to a pass over all rows.
+LARGEST_SAMPLE = 600_000
+# Rows that a sample takes from each level of a random effect, if the level has them.
+_PER_LEVEL = 40
+
+
+def _uniform(size: int, generator: torch.Generator) -> Tensor:
+    return torch.rand(size, generator=generator, dtype=torch.float64)
+
+
+class Data(ABC):
+    """Rows that may lie in memory, on disk or with other ranks. Sizes and totals cover all ranks."""
+
+    ranks: Ranks = ALONE
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @abstractmethod
+    def blocks(self) -> Iterator["Rows"]:
+        """This rank's rows, on the device."""
+
+    @property
+    @abstractmethod
+    def preview(self) -> "Rows":
+        """All rows if they are in one piece, and otherwise a large sample that is the same on every rank."""
+
+    def chunks(self, size: int) -> Iterator["Rows"]:
+        for block in self.blocks():
+            for start in range(0, len(block), size):
+                yield block[start : start + size]
+
+    def sum(self, of: Callable[["Rows"], Tensor]) -> Tensor:
+        total = torch.stack([of(block) for block in self.blocks()]).sum(0)
+        self.ranks.sum_(total)
+        return total
+
+    @cached_property
+    def _moments(self) -> list[list[float]]:
+        """For each rank, its number of rows, the sum of their counts, and that of the squared counts."""
+        sums = [(len(b), float(b.counts.sum()), float(b.counts @ b.counts)) for b in self.blocks()]
+        return self.ranks.gather([sum(column) for column in zip(*sums, strict=True)])
+
+    def __len__(self) -> int:
+        return int(sum(own[0] for own in self._moments))
+
+    @property
+    def total(self) -> float:
+        """The number of respondents."""
+        return sum(own[1] for own in self._moments)
+
+    @property
+    def error_gain(self) -> float:
+        """The factor by which independent errors in the rows' terms grow in their counted total."""
+        return sum(own[2] for own in self._moments) ** 0.5
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Single precision, unless double is free or large counts would magnify its rounding."""
+        exact = len(self) <= DOUBLE_PRECISION_ROWS or self.error_gain > 1e4
+        return torch.float64 if exact else torch.float32
+
+    @cached_property
+    def level_totals(self) -> list[Tensor]:
+        """For each factor, the respondents without a level and then those of each level."""
+        own = [block.factors.amax(1).tolist() for block in self.blocks() if len(block)]
+        tops = [max(column) for column in zip(*(row for rank in self.ranks.gather(own) for row in rank), strict=True)]
+
+        def totals(rows: Rows, factor: int) -> Tensor:
+            return (rows.factors[factor] + 1).bincount(rows.counts, tops[factor] + 2).double()
+
+        return [self.sum(partial(totals, factor=factor)) for factor in range(len(tops))]
+
+    def _gathered(self, pieces: Iterable["Rows"]) -> "Rows":
+        own = Rows.joined(pieces)
+        return Rows.joined(self.ranks.gather(own.to(CPU))).to(self.device) if self.ranks.size > 1 else own
+
+    def draw(self, size: int, generator: torch.Generator) -> "Rows":
+        """Draw respondents, one from each equal stretch of the data, so that a sorted file serves as well as any."""
+        places = ((_uniform(size, generator) + torch.arange(size)) * (self.total / size)).to(self.device)
+        start, pieces = sum(own[1] for own in self._moments[: self.ranks.rank]), []
+        for block in self.blocks():
+            end = start + block.total
+            own = places[(places >= start) & (places < end)] - start
+            drawn = torch.searchsorted(block.cumulative_counts, own).clamp_max(len(block) - 1)
+            index, counts = drawn.unique_consecutive(return_counts=True)
+            pieces.append(replace(block[index], counts=counts.double()))
+            start = end
+        return self._gathered(pieces)
+
+    def sample(self, size: int, generator: torch.Generator) -> "Self | Rows":
+        """`draw`, or the data itself where a sample would save little or be too large."""
+        return self if len(self) <= 2 * size or size > LARGEST_SAMPLE else self.draw(size, generator)
+
+    def sample_within(self, factor: int, size: int, generator: torch.Generator) -> "Self | Rows":
+        """A sample with some rows of every level of a factor, whose counts add up to each level's own."""
+        totals = self.level_totals[factor]
+        quotas = (size * totals / self.total).clamp_min(_PER_LEVEL)
+        if float(quotas.minimum(totals).sum()) > min(len(self) / 2, LARGEST_SAMPLE):
+            return self
+        # Ranks have different numbers of rows, so they must not draw for them from the generator that they share.
+        own = torch.Generator().manual_seed(int(torch.randint(2**40, (), generator=generator)) + self.ranks.rank)
+        rates, pieces = quotas / totals, []
+        for block in self.blocks():
+            chance = (block.counts * rates[block.factors[factor] + 1]).clamp_max(1)
+            index = (_uniform(len(block), own).to(self.device) < chance).nonzero()[:, 0]
+            pieces.append(replace(block[index], counts=block.counts[index] / chance[index]))
+        rows = self._gathered(pieces)
+        level = rows.factors[factor] + 1
+        return replace(rows, counts=rows.counts * (totals / level.bincount(rows.counts, len(totals)))[level])
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class Rows(Data):
     """Respondents, or patterns of answers with their counts, along the last axis.
 
     Attributes
@@ -24,7 +139,7 @@ class Rows:
     codes : (categorical items, rows) int8, -1 for no answer.
     values : (continuous items, rows) float64, standardised, NaN for no answer.
     factors : (factors, rows) int32 groups and random-effect levels, -1 where unknown.
-    counts : (rows,) float64.
+    counts : (rows,) float64, times any sampling weights.
     """
 
     codes: Tensor
@@ -34,89 +149,69 @@ class Rows:
 
     @classmethod
     def from_numpy(cls, *arrays: np.ndarray) -> Self:
-        return cls(*(torch.from_numpy(np.require(array, requirements="CW")) for array in arrays))
+        return cls(*(torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays))
 
-    def _tensors(self) -> tuple[Tensor, ...]:
+    @staticmethod
+    def joined(pieces: Iterable["Rows"]) -> "Rows":
+        first, *rest = pieces
+        columns = zip(*(piece.tensors() for piece in (first, *rest)), strict=True)
+        return Rows(*(torch.cat(column, -1) for column in columns)) if rest else first
+
+    def tensors(self) -> tuple[Tensor, ...]:
         return self.codes, self.values, self.factors, self.counts
 
     def __len__(self) -> int:
         return len(self.counts)
 
     def __getitem__(self, index: slice | Tensor) -> "Rows":
-        return Rows(*(tensor[..., index] for tensor in self._tensors()))
+        return Rows(*(tensor[..., index] for tensor in self.tensors()))
 
     def to(self, device: torch.device) -> "Rows":
-        return Rows(*(tensor.to(device) for tensor in self._tensors()))
+        return self if device == self.device else Rows(*(tensor.to(device) for tensor in self.tensors()))
 
-    def chunks(self, size: int) -> Iterator["Rows"]:
-        for start in range(0, len(self), size):
-            yield self[start : start + size]
+    @property
+    def device(self) -> torch.device:
+        return self.counts.device
 
-    @cached_property
-    def total(self) -> float:
-        """The number of respondents."""
-        return float(self.counts.sum())
+    @property
+    def preview(self) -> "Rows":
+        return self
 
-    @cached_property
-    def error_gain(self) -> float:
-        """The factor by which independent errors in the rows' terms grow in their weighted total."""
-        return float(self.counts.norm())
+    def blocks(self) -> Iterator["Rows"]:
+        yield self
 
     @cached_property
-    def dtype(self) -> torch.dtype:
-        """Single precision, unless double is free or large counts would magnify its rounding."""
-        exact = len(self) <= DOUBLE_PRECISION_ROWS or self.error_gain > 1e4
-        return torch.float64 if exact else torch.float32
-
-    @cached_property
-    def _cumulative_counts(self) -> Tensor:
+    def cumulative_counts(self) -> Tensor:
         return self.counts.cumsum(0)
 
     def answered(self) -> Tensor:
         """How many items each row has an answer to."""
         return (self.codes >= 0).sum(0) + (~self.values.isnan()).sum(0)
 
-    def sample(self, size: int, generator: torch.Generator) -> "Rows":
-        """Draw `size` respondents, or return all rows where that would save little.
-
-        One comes from each equal stretch of the data, so a sorted file is sampled as well as a shuffled one.
-        """
-        if len(self) <= 2 * size:
-            return self
-        offsets = torch.rand(size, generator=generator, dtype=torch.float64) + torch.arange(size)
-        places = offsets.to(self.counts.device) * (self._cumulative_counts[-1] / size)
-        drawn = torch.searchsorted(self._cumulative_counts, places).clamp_max(len(self) - 1)
-        index, counts = drawn.unique_consecutive(return_counts=True)
-        return replace(self[index], counts=counts.double())
-
-    def split(self, share: float, generator: torch.Generator) -> tuple["Rows", "Rows"]:
-        """Set each respondent aside with probability `share`, and return the rest and those."""
-        whole = self.counts.floor()
-        aside = torch.binomial(whole, torch.full_like(whole, share), generator=generator)
-        return replace(self, counts=self.counts - aside).informative(), replace(self, counts=aside).informative()
-
-    def informative(self) -> "Rows":
-        """The rows that stand for somebody who answered something."""
-        keep = ~self.values.isnan().all(0)
+    def is_informative(self) -> Tensor:
+        """Whether each row stands for somebody who answered something."""
+        answered = ~self.values.isnan().all(0)
         if len(self.codes):
-            keep |= self.codes.amax(0) >= 0
-        keep &= self.counts > 0
+            answered |= torch.from_numpy(self.codes.numpy().max(0) >= 0)
+        return answered & (self.counts > 0)
+
+    def where(self, keep: Tensor) -> "Rows":
         return self if keep.all() else self[keep.nonzero()[:, 0]]
 
+    def repeats(self) -> bool:
+        """Whether enough rows are repeated to repay sorting them. They must be on the CPU."""
+        probe = self[:: max(1, len(self) // 16_384)]
+        return len(np.unique(probe._keys())) < 0.97 * len(probe)
+
     def collapsed(self) -> "Rows":
-        """The distinct rows, unless the data is large and has too few repeats to repay the sorting."""
-        if len(self) > ALWAYS_COLLAPSED:
-            probe = self[torch.randint(len(self), (32_768,), generator=torch.Generator().manual_seed(0)).unique()]
-            if len(np.unique(probe._keys())) > 0.95 * len(probe):
-                return self
-        return self.distinct()
+        return self.distinct() if len(self) <= ALWAYS_COLLAPSED or self.repeats() else self
 
     def distinct(self) -> "Rows":
         """The distinct rows, sorted, with their total counts. They must be on the CPU."""
         distinct, pattern = np.unique(self._keys(), return_inverse=True)
         example = np.empty(len(distinct), np.int64)
         example[pattern] = np.arange(len(self))
-        counts = np.bincount(pattern, self.counts.numpy())
+        counts = np.bincount(pattern, self.counts.numpy()).astype(np.float64)
         return replace(self[torch.from_numpy(example)], counts=torch.from_numpy(counts))
 
     def _keys(self) -> np.ndarray:

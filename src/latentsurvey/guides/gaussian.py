@@ -75,7 +75,8 @@ def natural_gradient(
         slope, curvature = gradients.mean(0), -gradients.T @ noise / len(noise)
         excess = (curvature + curvature.T) / 2 - identity
         change = (guide.pull(excess).T * guide.root).sum(1) / guide.sd
-        if guide.pull(slope).abs().max() < 0.01 and change.abs().max() < 0.02:
+        promised = float(slope @ slope + excess.square().sum() / 2)
+        if promised < 1e-3 or (guide.pull(slope).abs().max() < 0.01 and change.abs().max() < 0.02):
             converged = True
             break
         # The fourth root of the sum of fourth powers bounds the largest eigenvalue, for one matrix product.
@@ -87,7 +88,7 @@ def natural_gradient(
             root = guide.root @ shrink
             trial = Gaussian(guide.mean + length * root @ (shrink @ slope), root)
             trial_elbo, trial_gradients = evaluate(trial)
-            if trial_elbo > elbo - 1e-3:
+            if trial_elbo > elbo + 0.2 * length * promised - 1e-4:
                 break
             length /= 3
         else:

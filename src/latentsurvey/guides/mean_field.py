@@ -14,13 +14,24 @@ class FactorTable:
     natural-gradient step, which all but solves for the factor.
     """
 
-    def __init__(self, factor: Factor, rows: Rows) -> None:
+    def __init__(self, factor: Factor, rows: int, device: torch.device) -> None:
         self.factor = factor
-        self.parameters = torch.zeros(factor.size, len(rows), dtype=torch.float32, device=rows.counts.device)
+        self.parameters = torch.zeros(factor.size, rows, dtype=torch.float32, device=device)
+        self._steps = 1
+
+    def state(self) -> list[Tensor]:
+        return [self.parameters]
+
+    def forget(self) -> None:
+        """Start over for other rows. Each is then seen once, and needs more steps."""
+        self.parameters.zero_()
+        self._steps = 3
 
     @torch.no_grad()
     def visit(self, values: Tensor, rows: Rows, index: Tensor) -> Tensor:
         """Update and return the factors of `rows`, which are at `index`, under the draws `values`."""
-        improved = self.factor.improve(values.detach(), rows, self.parameters[:, index])
+        improved = self.parameters[:, index]
+        for _ in range(self._steps):
+            improved = self.factor.improve(values.detach(), rows, improved)
         self.parameters[:, index] = improved
         return improved

@@ -22,7 +22,7 @@ class PyroGuide(nn.Module):
     def __init__(self, model: PyroModel, kind: str, start: Tensor, generator: torch.Generator) -> None:
         super().__init__()
         self.model, self.name = model, f"latentsurvey{next(_SERIAL)}"
-        self.gaussian = TrainableGaussian(model.layout.free(start), model.rows.total**-0.5, kind != "mean-field")
+        self.gaussian = TrainableGaussian.near(model.layout, start, model.rows.total, kind != "mean-field")
         self.factor = factor_for(model.likelihood)
         self.encoder = Encoder(self.factor, generator) if kind == "amortized" else None
         self.factors = None
@@ -50,6 +50,9 @@ class PyroGuide(nn.Module):
                 self._respondents(values, batch, self.encoder(layout.values(mean), self.model.rows[batch]).double())
             elif self.factors is not None:
                 self._respondents(values, batch, self.factors[:, batch])
+            else:
+                # Pyro finds the depth of plates from their sites, and misses an empty one.
+                pyro.factor("_respondents", values.new_zeros(len(batch)), has_rsample=True)
         return sites
 
     def _respondents(self, values: Tensor, batch: Tensor, parameters: Tensor) -> None:

@@ -1,34 +1,17 @@
 """Log-likelihoods as functions of the values, and the densities over free coordinates made from them."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
 
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data
+from latentsurvey.inference.run import Run
+from latentsurvey.kernels.arrow import Arrow
 from latentsurvey.kernels.derivatives import Function
 from latentsurvey.program.information import Derivatives
 from latentsurvey.program.layout import Layout
 from latentsurvey.program.likelihood import Likelihood
-
-
-@dataclass(frozen=True)
-class Exact:
-    """The log-likelihood of all rows. Autograd gets its first derivative only; `information` is the second."""
-
-    likelihood: Likelihood
-    rows: Rows
-
-    def __call__(self, values: Tensor) -> Tensor:
-        total, slope = self.likelihood.total(values, self.rows, gradient=values.requires_grad)
-        return total + ((values - values.detach()) * slope).sum(-1)
-
-    def information(self, layout: Layout, values: Tensor, sample: Rows | None = None) -> Tensor:
-        """The observed information of all rows, estimated from `sample` if there is one."""
-        sample = sample or self.rows
-        matrix = Derivatives(self.likelihood, values, layout.shared_size, self.rows.dtype).information(sample)
-        return matrix * (self.rows.total / sample.total)
 
 
 @dataclass(frozen=True)
@@ -42,19 +25,64 @@ class Quadratic:
     centre: Tensor
     value: Tensor
     slope: Tensor
-    information: Tensor
-
-    @classmethod
-    def of(cls, exact: Exact, centre: Tensor, information: Tensor) -> Self:
-        total, slope = exact.likelihood.total(centre[None], exact.rows)
-        return cls(centre, total[0], slope[0], information)
+    information: Arrow
 
     def __call__(self, values: Tensor) -> Tensor:
         offset = values - self.centre
-        return self.value + ((self.slope - offset @ self.information / 2) * offset).sum(-1)
+        return self.value + ((self.slope - self.information.times(offset) / 2) * offset).sum(-1)
 
     def slope_at(self, values: Tensor) -> Tensor:
-        return self.slope - (values - self.centre) @ self.information
+        return self.slope - self.information.times(values - self.centre)
+
+
+@dataclass(frozen=True)
+class Exact:
+    """The log-likelihood of some rows. Autograd gets its first derivative only; `information` is the second."""
+
+    run: Run
+    likelihood: Likelihood
+    rows: Data
+
+    @classmethod
+    def at(cls, run: Run, values: Tensor, coarsest: Likelihood | None = None) -> "Exact":
+        """Of all rows, on states that serve `values` (draws, values)."""
+        return cls(run, run.program.likelihood(values, run.rows, coarsest), run.rows)
+
+    @property
+    def cost(self) -> float:
+        return self.likelihood.cost(self.rows)
+
+    def total(self, values: Tensor, gradient: bool = True) -> list[Tensor]:
+        return self.run.remember(values, lambda: self.likelihood.total(values, self.rows, gradient=gradient))
+
+    def __call__(self, values: Tensor) -> Tensor:
+        total, slope = self.total(values, values.requires_grad)
+        return total + ((values - values.detach()) * slope).sum(-1)
+
+    def expansion(self, centre: Tensor, information: Arrow) -> Quadratic:
+        total, slope = self.total(centre[None])
+        return Quadratic(centre, total[0], slope[0], information)
+
+    def derivatives(self, values: Tensor) -> Derivatives:
+        return Derivatives(self.likelihood, self.run.program.layout, values, self.rows.dtype)
+
+    def sample(self, size: int) -> Data:
+        """Rows from which to estimate the information."""
+        effects, generator = self.run.program.layout.effects, self.run.generator
+        return (
+            self.rows.sample_within(effects.finest_factor, size, generator)
+            if effects
+            else self.rows.sample(size, generator)
+        )
+
+    def information(self, values: Tensor, sample: Data) -> Arrow:
+        """The observed information of all rows, as estimated from `sample`."""
+
+        def compute() -> list[Tensor]:
+            matrix = self.derivatives(values).information(sample)
+            return [matrix.top, matrix.blocks]
+
+        return Arrow(*self.run.remember(values, compute)) * (self.rows.total / sample.total)
 
 
 def posterior_density(layout: Layout, log_likelihood: Function) -> Function:

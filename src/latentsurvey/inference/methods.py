@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from latentsurvey.inference import mle, nuts, variational
+from latentsurvey.inference.posterior import DRAWS, summarise
 from latentsurvey.inference.run import Outcome, Run
 from latentsurvey.inference.training import train
 from latentsurvey.kernels.linalg import balanced_draws
@@ -13,13 +14,13 @@ def _as_trained(run: Run, start: Tensor) -> Outcome:
     program = run.program
     for _ in range(2):
         trained = train(run, program.align(start[None], start)[0])
-        noise = balanced_draws(variational.DRAWS // 2, run.generator, trained.gaussian.mean)
+        noise = balanced_draws(min(DRAWS // 2, max(500, 10**7 // len(start))), run.generator, trained.gaussian.mean)
         draws = program.layout.values(trained.gaussian(noise))
         start = draws.mean(0)
         # An encoder cannot be relabelled, so one that ends under the wrong labels is trained again.
         if trained.encoder is None or program.align(start[None], start)[0].equal(start):
             break
-    outcome = variational.summarise(run, program.align(draws, start))
+    outcome = summarise(run, program.align(draws, start))
     outcome.metrics["elbo"] = trained.elbo
     if trained.encoder is not None and program.align(start[None], start)[0].equal(start):
         outcome.encoder = dict(trained.encoder.state_dict())
@@ -31,7 +32,7 @@ def _as_trained(run: Run, start: Tensor) -> Outcome:
 @torch.no_grad()
 def infer(run: Run) -> Outcome:
     options = run.options
-    starts = run.program.starts(run.rows, options.starts, run.generator)
+    starts = run.program.starts(run.rows.preview, options.starts, run.generator)
     if options.method == "mle":
         return mle.maximum_likelihood(run, starts)
     if options.method == "nuts":

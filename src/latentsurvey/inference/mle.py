@@ -1,27 +1,29 @@
 """Maximum likelihood, with standard errors from the observed information."""
 
-from statistics import NormalDist
-
 import torch
 from torch import Tensor
 
-from latentsurvey.inference.climb import ascend, settled_expansion
-from latentsurvey.inference.density import Exact, Quadratic, finite_or_lowest
+from latentsurvey.inference.climb import ascend
+from latentsurvey.inference.density import finite_or_lowest
+from latentsurvey.inference.marginal import Laplace, Marginal
 from latentsurvey.inference.objective import Objective
+from latentsurvey.inference.posterior import draw_effects
 from latentsurvey.inference.run import Outcome, Run
-from latentsurvey.kernels.derivatives import Function, pushforward, second_order, value_and_gradient
-from latentsurvey.kernels.linalg import covariance_root
+from latentsurvey.inference.sandwich import Sandwich, critical_value
+from latentsurvey.kernels.derivatives import Function, pushforward, value_and_gradient
+from latentsurvey.kernels.linalg import FLAT, balanced_draws, covariance_root
 from latentsurvey.program.layout import Layout
-from latentsurvey.program.program import Program
 
-Z = NormalDist().inv_cdf(0.975)
+DRAWS = 1000
 # In units of a value's distance from its bound: beyond the first standard error a Wald interval is useless,
 # and beyond the second the estimate is on the boundary.
 _NEAR, _ON = 2.0, 30.0
 
 
-def _profile_limits(layout: Layout, objective: Function, values: Tensor, near: Tensor, root: Tensor) -> Tensor:
-    """For each position in `near`, the values at which raising it has cost the profile likelihood Z² / 2.
+def _profile_limits(
+    layout: Layout, objective: Function, values: Tensor, near: Tensor, root: Tensor, drop: float
+) -> Tensor:
+    """For each position in `near`, the values at which raising it has cost the profile likelihood `drop`.
 
     The others follow by a few Newton steps within the directions `root`, in which the peak is curved.
     """
@@ -48,65 +50,109 @@ def _profile_limits(layout: Layout, objective: Function, values: Tensor, near: T
                 free + step / step.abs().amax(1, keepdim=True).clamp_min(1),
                 (free + point) / 2,
             )
-        inside = height > peak - Z**2 / 2
+        inside = height > peak - drop
         low, high = middle.where(inside, low), high.where(inside, middle)
         best = layout.values(point).where(inside[:, None], best)
     return best
 
 
-def _intervals(program: Program, objective: Objective, exact: Exact, expansion: Quadratic) -> Tensor:
-    """(3, quantities): Wald intervals on the logit or log scale, and profile ones at a boundary."""
-    layout, values = objective.layout, expansion.centre
-    free = layout.free(values)
-    precision = -second_order(objective.using(expansion), free)[2]
-    root = covariance_root(precision)
-    estimate = program.report(values)
-    changes = pushforward(lambda x: program.report(layout.values(x)), free, root.T)
-    sd = changes.norm(dim=0)
-    supports = [quantity.support for quantity in program.quantities]
-    probability, positive = (
-        torch.tensor([s == kind for s in supports], device=sd.device) for kind in ("probability", "positive")
-    )
-    sides = sd.new_tensor([[-Z], [Z]]) * sd
-    limits = torch.where(positive, estimate * (sides / estimate).exp(), estimate + sides)
-    limits = (estimate.logit() + sides / (estimate * (1 - estimate))).sigmoid().where(probability, limits)
+class _Intervals:
+    """Wald intervals on the logit or log scale, and profile ones at a boundary."""
 
-    room = torch.where(probability, estimate.minimum(1 - estimate), estimate.where(positive, torch.inf))
-    close = (sd > _NEAR * room) | ((room <= 0) & (sd > 0))
-    if close.any():
-        near = (layout.bounded & (pushforward(layout.values, free, root.T).norm(dim=0) > _NEAR * values)).nonzero()[
-            :, 0
-        ]
-        curvatures, axes = torch.linalg.eigh(precision)
-        firm = axes[:, curvatures > _NEAR**-2] / curvatures[curvatures > _NEAR**-2].sqrt()
-        reached = program.report(_profile_limits(layout, objective.using(exact), values, near, firm))
-        top = probability & (estimate > 0.5)
-        one_sided = torch.stack([reached.amin(0).minimum(estimate) * top, reached.amax(0).where(~top, 1)])
-        limits = one_sided.where(close, limits)
+    def __init__(self, run: Run, objective: Objective, marginal: Marginal) -> None:
+        self.program, self.objective, self.marginal = run.program, objective, marginal
+        self.layout, self.z = objective.layout, critical_value(run)
+        self.values = marginal.shared.centre
+        self.free = self.layout.free(self.values)
+        self.estimate = self.report(self.free)
+        supports = [quantity.support for quantity in run.program.quantities]
+        self.probability = torch.tensor([s == "probability" for s in supports], device=self.free.device)
+        self.positive = torch.tensor([s == "positive" for s in supports], device=self.free.device)
+        # How far each quantity is from its nearest bound.
+        self.room = self.estimate.minimum(1 - self.estimate).where(
+            self.probability, self.estimate.where(self.positive, torch.inf)
+        )
 
-    # A parameter that ran into its limit, or along a flat direction, has no finite estimate.
-    walled = (
-        pushforward(lambda x: program.report(layout.values(x)), free, objective.overshoot(free).sign().abs()[None])[0]
-        != 0
-    )
-    scale = pushforward(program.report, values, torch.ones_like(values)[None])[0].abs()
-    runaway = walled | (~probability & ~positive & (sd > _ON * scale))
-    outward = torch.stack([(estimate < 0) | positive, (estimate > 0) & ~positive])
-    edge = torch.stack([torch.where(positive, 0, -torch.inf).to(sd), torch.full_like(sd, torch.inf)])
-    limits = edge.where(outward, torch.nan).where(runaway, limits)
-    return torch.cat([sd.where(~runaway & (sd <= _ON * room), torch.nan)[None], limits])
+    def report(self, free: Tensor) -> Tensor:
+        return self.program.report(self.marginal.complete(self.layout.values(free)))
+
+    def errors(self, root: Tensor) -> Tensor:
+        variance = pushforward(self.report, self.free, root.T).square().sum(0)
+        if isinstance(self.marginal, Laplace):
+            unit = self.program.layout.unit[-self.marginal.levels :]
+            variance[-len(unit) :] += self.marginal.variance(self.values) * unit**2
+        return variance.sqrt()
+
+    def wald(self, sd: Tensor) -> Tensor:
+        estimate, sides = self.estimate, sd.new_tensor([[-self.z], [self.z]]) * sd
+        limits = torch.where(self.positive, estimate * (sides / estimate).exp(), estimate + sides)
+        return (estimate.logit() + sides / (estimate * (1 - estimate))).sigmoid().where(self.probability, limits)
+
+    def one_sided(self, log_likelihood: Function, root: Tensor, firm: Tensor, design_effect: float) -> Tensor:
+        """Limits from the bound to where the profile likelihood gives out. They hold for quantities near a bound."""
+        spread = pushforward(self.layout.values, self.free, root.T).norm(dim=0)
+        near = (self.layout.bounded & (spread > _NEAR * self.values)).nonzero()[:, 0]
+        reached = self.estimate[None]
+        if len(near):
+            objective, drop = self.objective.using(log_likelihood), design_effect * self.z**2 / 2
+            points = _profile_limits(self.layout, objective, self.values, near, firm, drop)
+            reached = torch.cat([reached, self.program.report(self.marginal.complete(points))])
+        top = self.probability & (self.estimate > 0.5)
+        return torch.stack([reached.amin(0) * top, reached.amax(0).where(~top, 1)])
+
+    def runaway(self, sd: Tensor) -> tuple[Tensor, Tensor]:
+        """The quantities that ran into their site's limit or along a flat direction, and their open-ended limits."""
+        walled = pushforward(self.report, self.free, self.objective.overshoot(self.free).sign().abs()[None])[0] != 0
+        whole = self.marginal.complete(self.values)
+        unit = pushforward(self.program.report, whole, torch.ones_like(whole)[None])[0].abs()
+        found = walled | (self.room.isinf() & (sd > _ON * unit))
+        found[len(found) - self.marginal.levels :] = False
+        outward = torch.stack([(self.estimate < 0) | self.positive, (self.estimate > 0) & ~self.positive])
+        edge = torch.stack([torch.where(self.positive, 0, -torch.inf).to(sd), torch.full_like(sd, torch.inf)])
+        return found, edge.where(outward, torch.nan)
+
+
+def _firm(precision: Tensor) -> Tensor:
+    """A root of the covariance in the directions in which the peak is well curved."""
+    curvatures, axes = torch.linalg.eigh(precision)
+    return axes * curvatures.clamp_min(FLAT).rsqrt().where(curvatures > _NEAR**-2, 0)
 
 
 def maximum_likelihood(run: Run, starts: Tensor) -> Outcome:
-    program = run.program
-    peak = ascend(run, starts, bayesian=False)
-    values = program.align(peak.values[None], peak.values)[0]
-    exact = Exact(program.likelihood(values[None], run.rows, peak.likelihood), run.rows)
-    expansion = settled_expansion(run, exact, Quadratic.of(exact, values, values.new_zeros(())), bayesian=False)
-    objective = Objective.near(program.layout, exact, expansion, bayesian=False)
-    log_likelihood = expansion.value + (objective.laplace.correction(expansion.slope) if objective.laplace else 0)
-    outcome = Outcome(values, float(log_likelihood), intervals=_intervals(program, objective, exact, expansion))
-    if not peak.converged:
+    exact, marginal, converged = ascend(run, starts, bayesian=False)
+    layout = run.program.layout.shared
+    objective = Objective(layout, False, marginal.tilt(exact) if isinstance(marginal, Laplace) else None)
+    precision, intervals = objective.precision(marginal), _Intervals(run, objective, marginal)
+    root, firm = covariance_root(precision), _firm(precision)
+    sd = naive = intervals.errors(root)
+    noise = balanced_draws(DRAWS // 2, run.generator, intervals.free)
+    # A parameter on the boundary stays there in the draws.
+    deviations, metrics = noise @ firm.T, {}
+    if run.sampling:
+        sandwich = Sandwich(exact, marginal, precision, FLAT)
+        sd, deviations, metrics = (
+            intervals.errors(root @ sandwich.stretch),
+            sandwich.rescale(deviations),
+            sandwich.metrics(run),
+        )
+        # Rounding in a flat direction is magnified beyond any meaning, so rescaled draws keep out of those too.
+        deviations = deviations @ precision @ firm @ firm.T
+
+    limits, close = intervals.wald(sd), naive > _NEAR * intervals.room
+    if close.any():
+        profiled = marginal if marginal.levels else exact
+        limits = intervals.one_sided(profiled, root, firm, max(1, metrics.get("design_effect", 1))).where(close, limits)
+    runaway, open_ended = intervals.runaway(naive)
+    lower, upper = open_ended.where(runaway, limits)
+    sd = sd.where(~runaway & (naive <= _ON * intervals.room), torch.nan)
+    numbers = {"estimate": intervals.estimate, "sd": sd, "lower": lower, "upper": upper}
+    if run.sampling:
+        numbers["design_effect"] = (sd / naive) ** 2
+
+    draws = layout.values(intervals.free + deviations)
+    values = marginal.complete(intervals.values)
+    outcome = Outcome(values, float(marginal.shared.value), numbers, draws, draw_effects(run, marginal, draws), metrics)
+    if not converged:
         outcome.problems.append("the Newton steps did not settle")
     if not exact.likelihood.accurate:
         outcome.problems.append("an item is so precise that no grid could integrate the trait")

@@ -36,17 +36,20 @@ class FitOptions(Settings):
         The share of respondents to leave out of the fit, and to report the log-likelihood of.
     draws
         Posterior draws that ``"nuts"`` keeps in each of its chains.
+    distributed
+        Whether the ranks of the default process group share the data. The command line sets it under torchrun.
     """
 
     method: Literal["svi", "mle", "nuts"] = "svi"
     guide: Guide = "auto"
     refine: bool = True
     device: Annotated[str, pydantic.Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    seed: int = pydantic.Field(default=0, ge=0, lt=2**63)
+    seed: int = pydantic.Field(default=0, ge=0, lt=2**62)
     batch_size: pydantic.PositiveInt | None = None
     starts: int | None = pydantic.Field(default=None, ge=1, le=100_000)
     holdout: float | None = pydantic.Field(default=None, gt=0, lt=1)
     draws: int | None = pydantic.Field(default=None, ge=20)
+    distributed: bool = False
 
     @pydantic.field_validator("device", mode="before")
     @classmethod

@@ -7,12 +7,14 @@ iterations do what a single long chain needs thousands for.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from latentsurvey.guides.gaussian import Gaussian
 from latentsurvey.inference.density import finite_or_lowest
+from latentsurvey.inference.run import Run
 from latentsurvey.kernels.derivatives import Function, value_and_gradient
 from latentsurvey.kernels.diagnostics import draws_per_chain
 from latentsurvey.kernels.linalg import normal
@@ -69,6 +71,23 @@ class _Chains:
         self.height = height.where(accept, self.height)
         return float(chance.mean())
 
+    def round(self, iterations: int, adapting: int) -> list[Tensor]:
+        """Advance, tuning the step in the first `adapting` iterations. Returns the later points, and then the state."""
+        visited = []
+        for iteration in range(iterations):
+            acceptance = self.advance()
+            if iteration < adapting:
+                self.step *= math.exp(acceptance - _ACCEPTANCE)
+            else:
+                visited.append(self.free)
+        return [
+            torch.cat(visited),
+            self.free,
+            self.height,
+            self.gradient,
+            self.free.new_tensor([self.step, self.gradients]),
+        ]
+
     def relearn_shape(self, draws: Tensor) -> None:
         """Move the mass matrix towards the covariance of `draws`, as far as their number allows."""
         whitened = torch.linalg.solve(self.root, (draws - draws.mean(0)).T)
@@ -79,30 +98,26 @@ class _Chains:
 
 
 def repair(
+    run: Run,
     density: Function,
     guide: Gaussian,
     aligned_values: Function,
     chains: int,
     wanted: int,
     max_gradients: int,
-    generator: torch.Generator,
     on_round: Callable[[Tensor, float, int], None],
 ) -> Sample:
     """Sample in rounds until the last holds `wanted` effective draws and agrees with the one before.
 
     `on_round(mean, step, gradients)` is called after each. Earlier rounds are warm-up.
     """
-    state = _Chains(density, guide, chains, generator)
-    iterations, before = 10, None
+    state = _Chains(density, guide, chains, run.generator)
+    iterations, before = 12, None
     while True:
-        visited, spent = [], state.gradients
-        for iteration in range(iterations):
-            acceptance = state.advance()
-            visited.append(state.free)
-            # The step is fixed after the start of a round, so that the rest leaves the posterior unchanged.
-            if before is None or iteration < 4:
-                state.step *= math.exp(acceptance - _ACCEPTANCE)
-        free = torch.cat(visited[iterations // 2 if before is None else 4 :])
+        spent = state.gradients
+        play = partial(state.round, iterations, 6 if before is None else 4)
+        free, state.free, state.height, state.gradient, counters = run.remember(state.free, play)
+        state.step, state.gradients = float(counters[0]), int(counters[1])
         draws = aligned_values(free)
         per_chain = float(draws_per_chain(draws.unflatten(0, (-1, chains))).min())
         effective, mean = chains * per_chain, draws.mean(0)

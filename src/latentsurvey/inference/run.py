@@ -1,15 +1,19 @@
 """What every algorithm is given, what it reports while it works, and what it returns."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data, Rows
+from latentsurvey.design.sample import Sample
+from latentsurvey.inference.journal import Journal
 from latentsurvey.inference.options import FitOptions
 from latentsurvey.program.program import Program
+
+Scores = Callable[[Rows], Iterable[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -35,16 +39,29 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """A design, and the function that reads the rows again for the variance of the total of their `size` scores."""
+
+    sample: Sample
+    variance: Callable[[Scores, int], Tensor]
+
+
+@dataclass(frozen=True)
 class Run:
     program: Program
-    rows: Rows
+    rows: Data
     options: FitOptions
     generator: torch.Generator
+    sampling: Sampling | None = None
     observers: Sequence[Callable[[Step], None]] = ()
+    journal: Journal = field(default_factory=Journal)
 
     def record(self, step: Step) -> None:
         for observer in self.observers:
             observer(step)
+
+    def remember(self, point: Tensor, compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+        return self.journal.remember(point, self.generator, compute)
 
 
 @dataclass
@@ -55,16 +72,22 @@ class Outcome:
     ----------
     values : the posterior mean or the maximum-likelihood estimate.
     log_likelihood : at `values`, with any random effects integrated out.
-    draws : (draws, values) from the posterior. Maximum likelihood has `intervals` instead.
-    intervals : (3, quantities): standard error, lower and upper limit. A boundary has no standard error.
+    numbers : the summary's columns. A boundary has no `sd`.
+    draws : (draws, shared values) from the posterior, or from the estimate's normal approximation.
+    effects : (draws, random effects) that go with the first so many of `draws`.
     problems : why the fit has not converged.
     encoder : the weights of the amortized guide, where it is the reported one.
     """
 
     values: Tensor
     log_likelihood: float
-    draws: Tensor | None = None
-    intervals: Tensor | None = None
+    numbers: dict[str, Tensor]
+    draws: Tensor
+    effects: Tensor
     metrics: dict[str, float] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     encoder: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def joint_draws(self) -> Tensor:
+        return torch.cat([self.draws[: len(self.effects)], self.effects], 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from latentsurvey.data.rows import LARGEST_SAMPLE, Rows
 from latentsurvey.guides.amortized import Encoder
 from latentsurvey.guides.factors import factor_for
 from latentsurvey.guides.mean_field import FactorTable
@@ -17,6 +18,8 @@ from latentsurvey.kernels.linalg import normal
 
 FIRST_RATE = 0.08
 _WINDOW, _MAX_WINDOWS = 40, 200
+# A guide that will be refined needs no more rows in an epoch than this.
+_REFINED_EPOCH = 65_536
 
 
 class _Adam:
@@ -26,10 +29,12 @@ class _Adam:
         self.parameters, self.steps = parameters, 0
         self.moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in parameters]
 
+    def state(self) -> list[Tensor]:
+        return [*(p.detach() for p in self.parameters), *itertools.chain.from_iterable(self.moments)]
+
     @torch.no_grad()
-    def ascend(self, gradients: Sequence[Tensor], rate: float) -> None:
-        self.steps += 1
-        rate *= math.sqrt(1 - 0.98**self.steps) / (1 - 0.8**self.steps)
+    def ascend(self, gradients: Sequence[Tensor], rate: float, step: int) -> None:
+        rate *= math.sqrt(1 - 0.98**step) / (1 - 0.8**step)
         for parameter, gradient, (first, second) in zip(self.parameters, gradients, self.moments, strict=True):
             first.lerp_(gradient, 0.2)
             second.lerp_(gradient.square(), 0.02)
@@ -46,26 +51,39 @@ class Trained:
 
 class _Trainer:
     def __init__(self, run: Run, start: Tensor) -> None:
-        self.run, self.layout, rows = run, run.program.layout, run.rows
-        self.factor = factor_for(run.program.likelihood(start[None], rows))
+        self.run, self.layout = run, run.program.layout
+        self.factor = factor_for(run.program.likelihood(start[None], run.rows))
         amortized = run.options.guide == "amortized"
-        self.gaussian = TrainableGaussian(self.layout.free(start), min(0.3, 2 * rows.total**-0.5), amortized)
-        self.local = Encoder(self.factor, run.generator) if amortized else FactorTable(self.factor, rows)
+        self.gaussian = TrainableGaussian.near(self.layout, start, run.rows.total, amortized)
+        # An epoch is all rows if they are in one piece and few enough, and otherwise a fresh sample.
+        self.whole = isinstance(run.rows, Rows) and len(run.rows) <= (
+            _REFINED_EPOCH if run.options.refine else math.inf
+        )
+        epoch = (
+            len(run.rows)
+            if self.whole
+            else min(len(run.rows), _REFINED_EPOCH if run.options.refine else LARGEST_SAMPLE)
+        )
+        self.local = Encoder(self.factor, run.generator) if amortized else FactorTable(self.factor, epoch, start.device)
         self.encoder_weights = list(self.local.parameters()) if isinstance(self.local, Encoder) else []
-        size = run.options.batch_size or min(max(512, len(rows) // _WINDOW), 8192)
-        self.per_epoch = math.ceil(len(rows) / size)
-        self.batch_size = math.ceil(len(rows) / self.per_epoch)
+        size = run.options.batch_size or min(max(512, epoch // _WINDOW), 8192)
+        self.epoch, self.per_epoch = epoch, math.ceil(epoch / size)
+        self.batch_size = math.ceil(epoch / self.per_epoch)
         # More draws are free while a step's fixed costs dominate.
         self.pairs = int(min(max(1, 2e4 / (self.batch_size * len(run.program.coding.items))), 16))
-        self.batches = self._batches()
 
-    def _batches(self) -> Iterator[Tensor]:
+    def _batches(self) -> Iterator[tuple[Rows, Tensor, float]]:
+        """The epoch's rows, the places of a batch among them, and what the batch's total is to be multiplied by."""
+        data, generator = self.run.rows, self.run.generator
         while True:
-            order = torch.randperm(len(self.run.rows), generator=self.run.generator)
-            yield from order.to(self.run.rows.counts.device).tensor_split(self.per_epoch)
+            rows = data.preview if self.whole else data.draw(self.epoch, generator)
+            if not self.whole and isinstance(self.local, FactorTable):
+                self.local.forget()
+            for index in torch.randperm(len(rows), generator=generator).to(rows.device).tensor_split(self.per_epoch):
+                yield rows, index, self.per_epoch * data.total / rows.total
 
-    def _elbo(self, index: Tensor) -> Tensor:
-        rows = self.run.rows[index]
+    def _elbo(self, epoch: Rows, index: Tensor, scale: float) -> Tensor:
+        rows = epoch[index]
         noise = normal((self.pairs, len(self.gaussian.mean)), self.run.generator, self.gaussian.mean)
         # Mirrored draws on one batch cancel the batch's noise from the gradient of the scales.
         noise = torch.cat([noise, -noise])
@@ -75,26 +93,30 @@ class _Trainer:
         else:
             parameters = self.local.visit(values.float(), rows, index)
         answers = self.factor.elbo(values.float(), rows, parameters).double() @ rows.counts
-        return (
-            self.per_epoch * answers + self.layout.log_prior(values) + log_det - self.gaussian.log_prob(noise)
-        ).mean()
+        return (scale * answers + self.layout.log_prior(values) + log_det - self.gaussian.log_prob(noise)).mean()
 
     def window(self, adam: _Adam, rate: float, steps: int) -> tuple[float, list[Tensor]]:
         """Take some steps. Returns the mean ELBO and the mean of each parameter over them."""
-        elbo, sums = self.gaussian.mean.new_zeros(()), [torch.zeros_like(p) for p in adam.parameters]
-        for index in itertools.islice(self.batches, steps):
-            with torch.enable_grad():
-                estimate = self._elbo(index)
-            adam.ascend(torch.autograd.grad(estimate, adam.parameters), rate)
-            elbo += estimate.detach()
-            for total, parameter in zip(sums, adam.parameters, strict=True):
-                total += parameter.detach()
-        values = self.layout.values(self.gaussian.mean.detach())
-        rows = steps * self.batch_size * 2 * self.pairs
-        self.run.record(
-            Step("training", float(elbo) / steps / self.run.rows.total, rate, self.batch_size, rows, values)
-        )
-        return float(elbo) / steps, [total / steps for total in sums]
+        state = adam.state() + (self.local.state() if isinstance(self.local, FactorTable) else [])
+
+        def compute() -> list[Tensor]:
+            elbo, sums = self.gaussian.mean.new_zeros(()), [torch.zeros_like(p) for p in adam.parameters]
+            for step, batch in enumerate(itertools.islice(self._batches(), steps), adam.steps + 1):
+                with torch.enable_grad():
+                    estimate = self._elbo(*batch)
+                adam.ascend(torch.autograd.grad(estimate, adam.parameters), rate, step)
+                elbo += estimate.detach()
+                for total, parameter in zip(sums, adam.parameters, strict=True):
+                    total += parameter.detach()
+            return [elbo / steps, *(total / steps for total in sums), *(tensor.clone() for tensor in state)]
+
+        elbo, *results = self.run.remember(self.gaussian.mean, compute)
+        for tensor, saved in zip(state, results[len(adam.parameters) :], strict=True):
+            tensor.copy_(saved)
+        adam.steps += steps
+        values, rows = self.layout.values(self.gaussian.mean.detach()), steps * self.batch_size * 2 * self.pairs
+        self.run.record(Step("training", float(elbo) / self.run.rows.total, rate, self.batch_size, rows, values))
+        return float(elbo), results[: len(adam.parameters)]
 
 
 def train(run: Run, start: Tensor) -> Trained:
@@ -115,11 +137,9 @@ def train(run: Run, start: Tensor) -> Trained:
         elbo, averages = trainer.window(adam, rate, steps)
         moved = (averages[0] - earlier[0]) / averages[1].exp()
         rescaled = averages[1] - earlier[1]
-        if (
-            rate <= final_rate
-            and moved.square().mean() < tolerance**2
-            and rescaled.square().mean() < (tolerance / 2) ** 2
-        ):
+        # Sampled epochs differ by their own noise, however well the guide has settled.
+        allowed = tolerance**2 + (0 if trainer.whole else 3 * run.rows.total / (steps * trainer.batch_size))
+        if rate <= final_rate and moved.square().mean() < allowed and rescaled.square().mean() < (tolerance / 2) ** 2:
             converged = True
             break
         if elbo < earlier_elbo + 0.02 * len(moved):

@@ -10,15 +10,23 @@ FLAT = 1e-10
 
 
 def covariance_root(precision: Tensor, floor: float = FLAT) -> Tensor:
-    """A matrix R with R Rᵀ = precision⁻¹. Negative curvature counts by its size, and none is below `floor`."""
+    """Matrices R with R Rᵀ = precision⁻¹. Negative curvature counts by its size, and none is below `floor`."""
+    if precision.shape[-1] == 1:
+        return precision.abs().clamp_min(floor).rsqrt()
     lower, failed = torch.linalg.cholesky_ex(precision)
-    if not failed:
-        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-        root = torch.linalg.solve_triangular(lower.T, identity, upper=True)
-        if root.square().sum(1).max() * floor < 1:
+    if not failed.any():
+        identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+        root = torch.linalg.solve_triangular(lower.mT, identity, upper=True)
+        if root.square().sum(-1).max() * floor < 1:
             return root
     curvatures, axes = torch.linalg.eigh(precision)
-    return axes / curvatures.abs().clamp_min(floor).sqrt()
+    return axes / curvatures.abs().clamp_min(floor).sqrt().unsqueeze(-2)
+
+
+def square_root(matrix: Tensor) -> Tensor:
+    """The symmetric root of a symmetric matrix's positive part."""
+    sizes, axes = torch.linalg.eigh(matrix)
+    return axes * sizes.clamp_min(0).sqrt() @ axes.T
 
 
 def bounded_step(precision: Tensor, gradient: Tensor, radius: float) -> Tensor:
@@ -39,16 +47,16 @@ def normal(shape: tuple[int, ...], generator: torch.Generator | None, like: Tens
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
 
 
-def balanced_draws(pairs: int, generator: torch.Generator, like: Tensor) -> Tensor:
-    """Standard normal draws (2 × pairs, len(like)), the second half the negative of the first.
+def balanced_draws(pairs: int, generator: torch.Generator, like: Tensor, whiten: bool = True) -> Tensor:
+    """Standard normal draws (2 × pairs, len(like)), each followed by its negative.
 
     With enough pairs they are whitened, so averages are exact for any cubic. With fewer, each coordinate
     still has a variance of exactly 1.
     """
     draws = normal((pairs, len(like)), generator, like)
-    if pairs > len(like):
+    if whiten and pairs > len(like):
         lower = torch.linalg.cholesky(draws.T @ draws)
         draws = torch.linalg.solve_triangular(lower.T, draws, upper=True, left=False)
     else:
         draws = draws / draws.norm(dim=0)
-    return math.sqrt(pairs) * torch.cat([draws, -draws])
+    return math.sqrt(pairs) * torch.stack([draws, -draws], 1).flatten(0, 1)

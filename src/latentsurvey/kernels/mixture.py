@@ -44,8 +44,9 @@ def contrasts(posterior: Tensor, nodes: Tensor, degree: int) -> Iterator[Tensor]
 
 def one_hot(codes: Tensor, out: Tensor) -> None:
     """Write indicators of `codes` (items, rows) into `out` (items, categories, rows). A code of -1 has none."""
-    categories = torch.arange(out.shape[1], dtype=codes.dtype, device=codes.device)
-    torch.eq(codes[:, None], categories[:, None], out=out)
+    # Comparing in the output's type writes it directly. In any other, a slow cast of the whole would follow.
+    categories = torch.arange(out.shape[1], dtype=out.dtype, device=codes.device)
+    torch.eq(codes.to(out.dtype)[:, None], categories[:, None], out=out)
 
 
 def draw_index(log_weights: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -15,7 +15,6 @@ from latentsurvey.data import coding
 from latentsurvey.data.labels import Label, listing
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
-from latentsurvey.items.base import Item
 from latentsurvey.kernels.linalg import normal
 from latentsurvey.program.program import Program
 from latentsurvey.settings import suggestion
@@ -46,16 +45,13 @@ def indices(parameters: Mapping[str, float], quantity: str) -> Iterator[str]:
 
 
 def declare(
-    items: Mapping[str, Item],
+    items: Sequence[coding.ItemRequest],
     factors: Sequence[str],
     implied: Implied,
     respondents: Any,
     levels: Mapping[str, int | Sequence[Label]],
 ) -> coding.Coding:
-    requests = [
-        replace(item.request(column), categories=item.categories or implied.categories.get(column))
-        for column, item in items.items()
-    ]
+    requests = [replace(item, categories=item.categories or implied.categories.get(item.name)) for item in items]
     if not isinstance(respondents, int | np.integer):
         learned, _ = coding.learn(factor_frame(respondents, factors), [], factors, DataOptions())
         return coding.declare(requests, {}).model_copy(update={"factors": learned.factors})

@@ -8,11 +8,12 @@ import torch
 
 from latentsurvey.data.coding import Coding
 from latentsurvey.data.columns import select
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data
 from latentsurvey.errors import InputError
 from latentsurvey.items.base import Family
 from latentsurvey.models import given
 from latentsurvey.models.base import Model
+from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.program.program import Tally
 from latentsurvey.structure import trait
 
@@ -28,11 +29,14 @@ class ItemResponse(Model):
         The item whose discrimination is positive. Without one, the scale points the way of most items.
     priors
         A table of prior settings, or `Priors`.
+    nonresponse
+        Items for which answering at all depends on the latent variable. Others are missing at random.
 
     Examples
     --------
     >>> import latentsurvey as ls
-    >>> model = ls.ItemResponse([ls.Binary("Q1..Q19"), ls.Continuous("Q20", random_effects="interviewer")], anchor="Q20")
+    >>> items = [ls.Binary("Q1..Q19"), ls.Continuous("Q20", random_effects="interviewer")]
+    >>> model = ls.ItemResponse(items, anchor="Q20")
     >>> model.fit(ls.example("sophistication")).metrics["parameters"]
     42
     """
@@ -50,7 +54,7 @@ class ItemResponse(Model):
                 raise ValueError(f"random_effects lists a column twice: {item.random_effects}")
             own = {"discrimination_sd", *item.prior_keys, *(["effect_scale"] if item.random_effects else [])}
             item.priors.require_only(own, f"the {item.family} item {item.columns!r}")
-            usable |= own
+            usable |= own | ({"threshold_sd"} if self.nonresponse else set())
         self.priors.require_only(usable, "this model")
         return self
 
@@ -59,7 +63,7 @@ class ItemResponse(Model):
         if self.anchor is None:
             return model
         anchor, *others = select(self.anchor, header)
-        if others or anchor not in model.by_column():
+        if others or anchor not in model.columns():
             raise InputError(f"The anchor {self.anchor!r} is not one of the model's items.")
         return model.model_copy(update={"anchor": anchor})
 
@@ -69,11 +73,11 @@ class ItemResponse(Model):
     def factor_columns(self) -> list[str]:
         return list(dict.fromkeys(term for item in self.items for term in item.random_effects))
 
-    def tally(self, coding: Coding, rows: Rows | None) -> Tally:
-        return trait.tally(coding, self._families(), rows)
+    def tally(self, coding: Coding, data: Data | None) -> Tally:
+        return trait.tally(coding, self._families(), data)
 
-    def program(self, coding: Coding, tally: Tally, device: torch.device) -> trait.TraitProgram:
-        return trait.TraitProgram(coding, self._families(), self.anchor, self.priors, tally, device)
+    def program(self, nonresponse: Nonresponse, tally: Tally, device: torch.device) -> trait.TraitProgram:
+        return trait.TraitProgram(nonresponse, self._families(), self.anchor, self.priors, tally, device)
 
     def implied_data(self, parameters: Mapping[str, float]) -> given.Implied:
         columns = list(given.indices(parameters, "discrimination"))

@@ -8,12 +8,13 @@ import torch
 
 from latentsurvey.data.coding import Coding
 from latentsurvey.data.labels import Label, key
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data
 from latentsurvey.items.base import Item
 from latentsurvey.items.nominal import Nominal
 from latentsurvey.models import given
 from latentsurvey.models.base import Model
-from latentsurvey.program.program import Tally
+from latentsurvey.program.nonresponse import Nonresponse
+from latentsurvey.program.program import Program, Tally
 from latentsurvey.structure import classes
 
 MAX_CLASSES = 100
@@ -35,6 +36,8 @@ class LatentClass(Model):
         Whether the groups' response probabilities are ``"shared"`` or ``"separate"``.
     priors
         A table of prior settings, or `Priors`.
+    nonresponse
+        Items for which answering at all depends on the latent variable. Others are missing at random.
 
     Examples
     --------
@@ -52,7 +55,7 @@ class LatentClass(Model):
     @staticmethod
     def _as_list(items: Any) -> Any:
         several = items if isinstance(items, list | tuple) else [items]
-        return [item if isinstance(item, Item | Mapping) else Nominal(item) for item in several]
+        return [item if isinstance(item, Item | Mapping) else Nominal(columns=item) for item in several]
 
     @pydantic.model_validator(mode="after")
     def _meaningful(self) -> Self:
@@ -75,16 +78,16 @@ class LatentClass(Model):
     def factor_columns(self) -> list[str]:
         return [] if self.groups is None else [self.groups]
 
-    def tally(self, coding: Coding, rows: Rows | None) -> Tally:
-        tally = classes.tally(coding, rows)
+    def tally(self, coding: Coding, data: Data | None) -> Tally:
+        tally = classes.tally(coding, data)
         if self.measurement == "shared":
             classes.require_connected(coding, tally)
         return tally
 
-    def program(self, coding: Coding, tally: Tally, device: torch.device) -> classes.ClassProgram:
+    def program(self, nonresponse: Nonresponse, tally: Tally, device: torch.device) -> Program:
         item_priors = {column: item.priors for column, item in self.by_column().items()}
         separate = self.measurement == "separate"
-        return classes.ClassProgram(coding, self.classes, separate, self.priors, item_priors, tally, device)
+        return classes.ClassProgram(nonresponse, self.classes, separate, self.priors, item_priors, tally, device)
 
     def implied_data(self, parameters: Mapping[str, float]) -> given.Implied:
         named = [] if isinstance(self.classes, int) else self.classes
@@ -94,7 +97,7 @@ class LatentClass(Model):
         for item, category, *_ in (f"{index},".split(",") for index in given.indices(parameters, "response")):
             categories[item].setdefault(key(category), category)
         groups = dict.fromkeys(index.partition(",")[2] for index in given.indices(parameters, "prevalence"))
-        levels = dict.fromkeys(self.factor_columns(), [group for group in groups if group])
+        levels = {name: [group for group in groups if group] for name in self.factor_columns()}
         return given.Implied(
             list(categories), {item: list(found.values()) for item, found in categories.items()}, levels
         )

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
-from latentsurvey.analysis.summary import NUMBERS
 from latentsurvey.data.coding import Coding
 from latentsurvey.data.options import DataOptions
+from latentsurvey.design.spec import Design
 from latentsurvey.errors import InputError
 from latentsurvey.inference.options import FitOptions, choose_device
 from latentsurvey.inference.run import Outcome
 from latentsurvey.models.base import Model
 from latentsurvey.models.item_response import ItemResponse
 from latentsurvey.models.latent_class import LatentClass
+from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.results import storage
 from latentsurvey.results.fit import Fit
 from latentsurvey.settings import suggestion
@@ -39,34 +41,30 @@ def load(folder: str | os.PathLike[str], device: str = "cpu") -> Fit:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     model = model_from(header["model"])
-    program = model.program(Coding(**header["coding"]), under("tally."), where)
+    program = model.program(
+        Nonresponse(Coding(**header["coding"]), model.nonresponse_columns()), under("tally."), where
+    )
     # Values are stored by name and in the user's units, so that no release depends on another's layout.
-    stored = {name: place for place, name in enumerate(header["parameters"])}
-    order = [stored[str(name)] for name in program.layout.names]
-    values = {
-        key: program.layout.from_units(tensors[key][..., order].to(where))
-        for key in ("estimate", "draws")
-        if key in tensors
-    }
+    layout, stored = program.layout, {name: place for place, name in enumerate(header["parameters"])}
+    order, first = torch.tensor([stored[str(name)] for name in layout.names]), len(layout.shared)
+    numbers = pd.DataFrame(tensors["summary"].numpy(), columns=header["numbers"])
     outcome = Outcome(
-        values["estimate"],
-        header["metrics"]["log_likelihood"],
-        values.get("draws"),
+        values=layout.from_units(tensors["estimate"][order].to(where)),
+        log_likelihood=header["metrics"]["log_likelihood"],
+        numbers=dict(zip(header["numbers"], tensors["summary"].T, strict=True)),
+        draws=layout.from_units(tensors["draws"][:, order[:first]].to(where)),
+        effects=tensors["effects"][:, order[first:] - first].to(where) / layout.unit[first:],
         encoder=under("encoder."),
     )
-    names = pd.DataFrame(header["summary"])
-    summary = pd.concat([pd.DataFrame(tensors["summary"].numpy(), columns=NUMBERS), names], axis=1).set_index(
-        "parameter"
-    )
-    options, history = FitOptions(**header["fit"]), pd.DataFrame(header["history"])
     return Fit(
-        model,
-        options,
-        DataOptions(**header["data"]),
-        header["metrics"],
-        header["notes"],
-        history,
-        program,
-        outcome,
-        summary,
+        model=model,
+        options=FitOptions(**header["fit"]),
+        data_options=DataOptions(**header["data"]),
+        design=header["design"] and Design(**header["design"]),
+        metrics=header["metrics"],
+        notes=header["notes"],
+        history=pd.DataFrame(header["history"]),
+        _program=program,
+        _outcome=outcome,
+        _summary=pd.concat([numbers, pd.DataFrame(header["summary"])], axis=1).set_index("parameter"),
     )

@@ -31,16 +31,17 @@ def _shrink(unknown: Tensor, scores: Tensor) -> Tensor:
 def require_identified(program: Program, rows: Rows) -> None:
     """Refuse a model in which some change of the parameters changes the probability of no set of answers."""
     layout, device = program.layout, rows.counts.device
-    if layout.parameters > MAX_CHECKED:
+    if layout.shared.free_size > MAX_CHECKED:
         return
     generator = torch.Generator().manual_seed(0)
     values = program.generic_values(generator)
     likelihood = program.likelihood(values[None], rows[:1])
-    derivatives = Derivatives(likelihood, values, layout.shared_size, torch.float64)
+    derivatives = Derivatives(likelihood, layout, values, torch.float64)
     # An effect_sd bears on no single row. The number of levels identifies it.
-    keep = torch.cat([torch.full((s.free_size,), s.name not in ("effect", "effect_sd")) for s in layout.sites])
-    directions = torch.eye(layout.free_size, dtype=values.dtype)[keep].to(device)
-    jacobian = pushforward(layout.values, layout.free(values), directions)[:, : layout.shared_size]
+    shared = layout.shared
+    keep = torch.cat([torch.full((site.free_size,), site.name != "effect_sd") for site in shared.sites])
+    directions = torch.eye(shared.free_size, dtype=values.dtype)[keep].to(device)
+    jacobian = pushforward(shared.values, shared.free(values[: len(shared)]), directions)
 
     unknown = torch.eye(len(jacobian), dtype=values.dtype, device=device)
     size = 2 * len(jacobian) + 64
@@ -48,7 +49,9 @@ def require_identified(program: Program, rows: Rows) -> None:
     for attempt in itertools.count():
         drawn = likelihood.simulate(values, pool, generator)
         drawn = replace(drawn, codes=drawn.codes.where(pool.codes >= 0, -1), values=drawn.values + 0 * pool.values)
-        before, unknown = unknown.shape[1], _shrink(unknown, jacobian @ derivatives.scores(drawn))
+        drawn = program.nonresponse.extend(program.nonresponse.strip(drawn))
+        scores = jacobian @ torch.cat([chunk.shared for chunk in derivatives.scores(drawn)], 1)
+        before, unknown = unknown.shape[1], _shrink(unknown, scores)
         if not unknown.shape[1]:
             return
         if not attempt:
@@ -61,6 +64,7 @@ def require_identified(program: Program, rows: Rows) -> None:
     names = [str(name) for name, involved in zip(layout.names, moved.tolist(), strict=False) if involved]
     listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
     raise InputError(
-        f"The model is not identified: the answers can determine only {layout.parameters - unknown.shape[1]} of its "
-        f"{layout.parameters} parameters. This involves {listed}. {program.ways_to_identify}"
+        f"The model is not identified: the answers determine only "
+        f"{layout.shared.free_size - unknown.shape[1]} of its "
+        f"{layout.shared.free_size} parameters. This involves {listed}. {program.ways_to_identify}"
     )

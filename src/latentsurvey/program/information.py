@@ -10,9 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data, Rows
+from latentsurvey.kernels.arrow import Arrow
 from latentsurvey.kernels.derivatives import gradients
 from latentsurvey.kernels.mixture import contrasts, exponentiate_
+from latentsurvey.program.layout import Layout
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.terms import Term
 
@@ -31,48 +33,46 @@ class _Slopes:
         self.first = [tensor.detach() for tensor in self._first]
 
     @torch.enable_grad()
-    def subtract_curvature(self, weights: Tensor, matrix: Tensor) -> None:
+    def subtract_curvature(self, weights: Tensor, matrix: Arrow) -> None:
+        shared = len(self.positions) - self.effects
         for p, (first, row) in enumerate(zip(self._first, self.positions, strict=True)):
             seconds = gradients((first * weights).sum(), self._inputs[p:])
-            for q, (second, column) in enumerate(zip(seconds, self.positions[p:], strict=True)):
-                i, j = torch.broadcast_tensors(row, column)
-                amount = -second.sum_to_size(i.shape).double()
-                _scatter(matrix, i, j, amount)
-                if q:
-                    _scatter(matrix, j, i, amount)
-
-
-def _scatter(matrix: Tensor, rows: Tensor, columns: Tensor, amounts: Tensor) -> None:
-    matrix.view(-1).index_add_(0, (rows * len(matrix) + columns).flatten(), amounts.flatten().to(matrix.dtype))
+            for q, second in enumerate(seconds, p):
+                i, j = torch.broadcast_tensors(row, self.positions[q])
+                amount = -second.sum_to_size(i.shape)
+                add = matrix.add_to_top if p < shared else matrix.add_to_blocks
+                add(i, j, amount)
+                if p != q and (p < shared) == (q < shared):
+                    add(j, i, amount)
 
 
 @dataclass(frozen=True)
-class _Vectors:
-    """A vector over the values for each row: dense in the shared ones, and the row's own few random effects."""
+class Vectors:
+    """A vector over the values for each row.
+
+    Attributes
+    ----------
+    shared : (shared values, rows).
+    positions, amounts : (effects in a row, rows): where the row's few random effects are, and their entries.
+    """
 
     shared: Tensor
-    effects: Sequence[tuple[Tensor, Tensor]]
+    positions: Tensor
+    amounts: Tensor
 
-    def add_outer_products(self, weights: Tensor, matrix: Tensor) -> None:
-        size = len(self.shared)
+    def add_outer_products(self, weights: Tensor, matrix: Arrow) -> None:
         weighted = self.shared * weights
-        matrix[:size, :size] += weighted @ self.shared.T
-        if not self.effects:
-            return
-        positions, amounts = (torch.cat(part) for part in zip(*self.effects, strict=True))
-        cross = weighted.new_zeros(size, len(matrix) - size)
-        for position, amount in zip(positions, amounts, strict=True):
-            cross.index_add_(1, position - size, weighted * amount)
-            _scatter(matrix, position, positions, amounts * (amount * weights))
-        matrix[:size, size:] += cross
-        matrix[size:, :size] += cross.T
+        matrix.top[:, : len(weighted)] += weighted @ self.shared.T
+        for position, amount in zip(self.positions, self.amounts, strict=True):
+            matrix.top.scatter_add_(1, position.expand_as(weighted), (weighted * amount).double())
+            matrix.add_to_blocks(position, self.positions, self.amounts * (amount * weights))
 
 
 class Derivatives:
-    """The likelihood's derivatives at one vector of values, whose first `shared` are not random effects."""
+    """The likelihood's derivatives at one vector of values."""
 
-    def __init__(self, likelihood: Likelihood, values: Tensor, shared: int, dtype: torch.dtype) -> None:
-        self.likelihood, self.values, self.shared, self.dtype = likelihood, values, shared, dtype
+    def __init__(self, likelihood: Likelihood, layout: Layout, values: Tensor, dtype: torch.dtype) -> None:
+        self.likelihood, self.layout, self.values, self.dtype = likelihood, layout, values, dtype
         self._table = likelihood.table(values).to(dtype)
         self._tabled = [_Slopes(term, values, likelihood.states, None) for term in likelihood.tabled]
         # The table's Jacobian is sparse: keep a row over states for each (value, feature) pair that it links.
@@ -93,10 +93,10 @@ class Derivatives:
         )
         self._value, self._feature = pairs // likelihood.width, pairs % likelihood.width
 
-    def _chunks(self, rows: Rows) -> Iterator[tuple[Rows, Tensor, list[_Slopes], Tensor]]:
+    def _chunks(self, rows: Data) -> Iterator[tuple[Rows, Tensor, list[_Slopes], Tensor]]:
         likelihood = self.likelihood
         # Outer products need long rows to run well, whatever that does to the cache.
-        for chunk in rows.chunks(max(2048, likelihood.chunk_size(len(self._value)))):
+        for chunk in rows.chunks(max(int(2048 * likelihood.room.share), likelihood.chunk_size(len(self._value)))):
             features = likelihood.features(chunk, self.dtype)
             direct = [_Slopes(term, self.values.to(self.dtype), likelihood.states, chunk) for term in likelihood.direct]
             posterior = self._table @ features
@@ -105,41 +105,46 @@ class Derivatives:
             posterior /= exponentiate_(posterior)[1]
             yield chunk, features, direct, posterior
 
-    def _average(self, weights: Tensor, linked: Tensor, direct: Sequence[_Slopes]) -> _Vectors:
+    def _average(self, weights: Tensor, linked: Tensor, direct: Sequence[_Slopes]) -> Vectors:
         """Σ over states of `weights` times the gradient of log p(row, state)."""
-        shared = weights.new_zeros(self.shared, weights.shape[1])
+        shared = weights.new_zeros(len(self.layout.shared), weights.shape[1])
         shared.index_add_(0, self._value, (self._slopes @ weights).mul_(linked))
-        effects = []
+        positions, entries = [shared[:0].long()], [shared[:0]]
         for term in direct:
             for p, (at, first) in enumerate(zip(term.positions, term.first, strict=True)):
                 amounts = (first * weights[:, None]).sum(0)
                 if p < len(term.positions) - term.effects:
                     shared.scatter_add_(0, at[0].expand_as(amounts), amounts)
                 else:
-                    effects.append((at[0], amounts))
-        return _Vectors(shared, effects)
+                    positions.append(at[0])
+                    entries.append(amounts)
+        return Vectors(shared, torch.cat(positions), torch.cat(entries))
 
-    def scores(self, rows: Rows) -> Tensor:
-        """(shared values, rows): the gradient of each row's log-likelihood."""
-        chunks = self._chunks(rows)
-        return torch.cat([self._average(r, x[self._feature], direct).shared for _, x, direct, r in chunks], 1)
+    def scores(self, rows: Rows) -> Iterator[Vectors]:
+        """The gradient of each row's log-likelihood, chunk by chunk."""
+        for _, features, direct, posterior in self._chunks(rows):
+            yield self._average(posterior, features.index_select(0, self._feature), direct)
 
-    def information(self, rows: Rows) -> Tensor:
+    def information(self, rows: Data) -> Arrow:
         """The negative Hessian of the counted total of the rows' log-likelihoods."""
-        matrix = self.values.new_zeros(len(self.values), len(self.values))
+        matrix = self.likelihood.room.attempt(lambda: self._information(rows))
+        rows.ranks.sum_(matrix.top, matrix.blocks)
+        return matrix
+
+    def _information(self, rows: Data) -> Arrow:
+        effects, width = self.layout.effects, self.likelihood.width
+        matrix = Arrow.zeros(len(self.layout.shared), effects.blocks if effects else 1, self.values)
         moments = torch.zeros_like(self._table, dtype=torch.float64)
         continuous = self.likelihood.continuous
-        squares = moments.new_zeros(0 if continuous else len(moments), self.likelihood.width, self.likelihood.width)
+        squares = moments.new_zeros(0 if continuous else len(moments), width, width)
         for chunk, features, direct, posterior in self._chunks(rows):
-            counts, linked = chunk.counts.to(self.dtype), features[self._feature]
+            counts, linked = chunk.counts.to(self.dtype), features.index_select(0, self._feature)
             weights = posterior * counts
             moments += weights @ features.T
             for term in direct:
                 term.subtract_curvature(weights[:, None], matrix)
             if continuous:
-                # Data that is large enough for single precision has many items, and so narrow posteriors.
-                degree = 10 if self.dtype == torch.float64 else 4
-                for contrast in contrasts(posterior, self.likelihood.states.to(self.dtype), degree):
+                for contrast in contrasts(posterior, self.likelihood.states.to(self.dtype), self._degree):
                     self._average(contrast, linked, direct).add_outer_products(-counts, matrix)
             else:
                 self._average(posterior, linked, direct).add_outer_products(counts, matrix)
@@ -149,8 +154,14 @@ class Derivatives:
             # E[s sᵀ] class by class, since each class moves few of the values.
             (used,) = slopes.nonzero(as_tuple=True)
             value, feature, slope = self._value[used], self._feature[used], slopes[used]
-            _scatter(matrix, value[:, None], value, -square[feature[:, None], feature] * slope[:, None] * slope)
+            matrix.add_to_top(value[:, None], value, -square[feature[:, None], feature] * slope[:, None] * slope)
         blocks = moments.split([*(term.log_prob[0].numel() for term in self._tabled), 1], 1)
         for term, block in zip(self._tabled, blocks, strict=False):
             term.subtract_curvature(block.reshape(term.log_prob.shape), matrix)
-        return (matrix + matrix.T) / 2
+        return matrix
+
+    @property
+    def _degree(self) -> int:
+        """The more items, the narrower a posterior, and the nearer the scores are to linear across it."""
+        items = sum(term.items for term in self.likelihood.terms)
+        return 10 if self.dtype == torch.float64 or items < 10 else 4 if items < 100 else 2

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import pyro
 import torch
@@ -13,6 +14,8 @@ from latentsurvey.program.sites import Effects, Site
 
 # The guide and the information matrix are dense, so memory grows with the square of this.
 MAX_PARAMETERS = 10_000
+# Random effects of one factor cost a row of that matrix each. Crossed ones count as parameters.
+MAX_EFFECT_CELLS = 100_000_000
 
 
 def require_room(parameters: int, remedy: str) -> None:
@@ -38,15 +41,13 @@ class Layout:
     def effects(self) -> Effects | None:
         return self.sites[-1] if isinstance(self.sites[-1], Effects) else None
 
-    @property
-    def shared_size(self) -> int:
-        """How many values come before the random effects."""
-        return len(self.names) - (self.effects.free_size if self.effects else 0)
+    @cached_property
+    def shared(self) -> "Layout":
+        """The parameters proper: all but the random effects."""
+        return Layout(self.sites[:-1]) if self.effects else self
 
-    @property
-    def parameters(self) -> int:
-        """The free parameters that a likelihood counts: random effects are integrated out."""
-        return self.free_size - (self.effects.free_size if self.effects else 0)
+    def __len__(self) -> int:
+        return len(self.names)
 
     def positions(self, names: Iterable[Name]) -> Tensor:
         return torch.tensor([self._positions[name] for name in names], dtype=torch.int64, device=self.unit.device)
@@ -80,10 +81,11 @@ class Layout:
         return torch.cat([site.unconstrain(pieces[site.name], pieces) for site in self.sites], -1)
 
     def to_units(self, values: Tensor) -> Tensor:
-        return torch.addcmul(self.origin, self.unit, values)
+        """These may be the shared values alone."""
+        return torch.addcmul(self.origin[: values.shape[-1]], self.unit[: values.shape[-1]], values)
 
     def from_units(self, units: Tensor) -> Tensor:
-        return (units - self.origin) / self.unit
+        return (units - self.origin[: units.shape[-1]]) / self.unit[: units.shape[-1]]
 
     def to_sites(self, values: Tensor) -> dict[str, Tensor]:
         """What each Pyro site holds."""

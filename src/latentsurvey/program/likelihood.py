@@ -1,18 +1,39 @@
 """The likelihood of every model: log p(row) = logsumexp over states of (log-weight + Σ terms)."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data, Rows
 from latentsurvey.kernels.mixture import draw_index, exponentiate_
 from latentsurvey.program.terms import Term
 
 # Elements in the largest array of a chunk: within a CPU's cache, and enough to fill a GPU.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**19, 2**26
+
+
+T = TypeVar("T")
+
+
+@dataclass
+class Room:
+    """The share of a full chunk that the device has been found to hold."""
+
+    share: float = 1.0
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """Do `work`, which sizes its chunks by `share`, again with smaller ones if memory runs out."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.share < 1e-3:
+                    raise
+                self.share /= 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +55,7 @@ class Likelihood:
     continuous: bool
     log_units: Tensor
     accurate: bool = True
+    room: Room = field(default_factory=Room)
 
     @cached_property
     def tabled(self) -> list[Term]:
@@ -55,13 +77,13 @@ class Likelihood:
 
     @property
     def _elements(self) -> int:
-        return _CPU_ELEMENTS if self.states.is_cpu else _GPU_ELEMENTS
+        return int(self.room.share * (_CPU_ELEMENTS if self.states.is_cpu else _GPU_ELEMENTS))
 
     def chunk_size(self, per_row: int = 0) -> int:
         """Rows in a chunk, for a caller whose own largest array has `per_row` elements in a row."""
         return 256 * max(1, self._elements // max(self.width, self._depth, per_row) // 256)
 
-    def cost(self, rows: Rows) -> float:
+    def cost(self, rows: Data) -> float:
         """The work of one gradient at one draw, in elementwise operations.
 
         Algorithms are chosen by this and not by the clock, so that a seed gives one result on any machine.
@@ -111,15 +133,21 @@ class Likelihood:
         table = self.table(values)
         return torch.cat([self.log_joint(values, chunk, table).logsumexp(-2) for chunk in rows.chunks(size)], -1)
 
-    def total(self, values: Tensor, rows: Rows, *, gradient: bool = True) -> tuple[Tensor, Tensor]:
+    def total(self, values: Tensor, rows: Data, *, gradient: bool = True) -> tuple[Tensor, Tensor]:
         """The counted sum of `log_prob` at each row of `values` (draws, values), and its gradient or zeros.
 
         This is the fast path: no graph outlives a chunk, and the tabled terms need none at all.
         """
-        group = max(1, 8 * self._elements // (len(self.states) * self.width))
+        dtype = rows.dtype
+
+        def work() -> list[tuple[Tensor, Tensor]]:
+            group = max(1, 8 * self._elements // (len(self.states) * self.width))
+            return [self._total(part.detach(), rows, dtype, gradient) for part in values.split(group)]
+
         with torch.set_grad_enabled(gradient):
-            results = [self._total(part.detach(), rows, gradient) for part in values.split(group)]
-        return torch.cat([total for total, _ in results]), torch.cat([slope for _, slope in results])
+            total, slope = (torch.cat(parts) for parts in zip(*self.room.attempt(work), strict=True))
+        rows.ranks.sum_(total, slope)
+        return total, slope
 
     def _summable(self, table: Tensor, dtype: torch.dtype) -> Tensor:
         """The table in steps so coarse that a row's sum of entries is exact.
@@ -129,13 +157,14 @@ class Likelihood:
         step = 2.0 ** (1 + sum(term.items for term in self.tabled).bit_length()) * torch.finfo(dtype).eps / 2
         return table if dtype == torch.float64 else ((table / step).round() * step).to(dtype)
 
-    def _total(self, values: Tensor, rows: Rows, gradient: bool) -> tuple[Tensor, Tensor]:
-        dtype, slope, total = rows.dtype, torch.zeros_like(values), values.new_zeros(len(values))
+    def _total(self, values: Tensor, rows: Data, dtype: torch.dtype, gradient: bool) -> tuple[Tensor, Tensor]:
+        slope, total = torch.zeros_like(values), values.new_zeros(len(values))
         table = self.table(values.requires_grad_(gradient))
         rounded, moments = self._summable(table.detach(), dtype), torch.zeros_like(table)
         for chunk in rows.chunks(self.chunk_size()):
             features, counts = self.features(chunk, dtype), chunk.counts.to(dtype)
-            total += self._log_scale(chunk) @ chunk.counts
+            if len(self.log_units):
+                total += self._log_scale(chunk) @ chunk.counts
             step = max(1, self._elements // (self._depth * len(chunk)))
             for start in range(0, len(values), step):
                 part = slice(start, start + step)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from latentsurvey.data.coding import Coding
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data, Rows
 from latentsurvey.program.layout import Layout
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.names import Name
+from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.program.sites import Support
 
 # Totals over the fitted data that decide which parameters exist. They are saved with a fit.
@@ -31,19 +32,28 @@ class Quantity:
 class Program(ABC):
     """A specification bound to a coding of the data and to a device."""
 
-    coding: Coding
+    nonresponse: Nonresponse
     tally: Tally
     layout: Layout
     quantities: list[Quantity]
     # What a user can change when the model is not identified.
     ways_to_identify: str
 
+    @property
+    def coding(self) -> Coding:
+        return self.nonresponse.coding
+
+    @property
+    def measures(self) -> int:
+        """How many of the items, the first ones, are questions and not indicators of nonresponse."""
+        return len(self.nonresponse.observed.items)
+
     @abstractmethod
-    def likelihood(self, values: Tensor, rows: Rows, coarsest: Likelihood | None = None) -> Likelihood:
+    def likelihood(self, values: Tensor, rows: Data, coarsest: Likelihood | None = None) -> Likelihood:
         """The likelihood, with states that integrate these rows accurately at all of `values` (draws, values)."""
 
     @abstractmethod
-    def scoring_likelihood(self, values: Tensor, rows: Rows) -> Likelihood:
+    def scoring_likelihood(self, values: Tensor, rows: Data) -> Likelihood:
         """The likelihood, with states that suit any rows, so that no score depends on the others."""
 
     @abstractmethod
@@ -63,7 +73,7 @@ class Program(ABC):
 
     @abstractmethod
     def report(self, values: Tensor) -> Tensor:
-        """(..., quantities) in the user's units."""
+        """(..., quantities) in the user's units. The shared values alone give all but the random effects."""
 
     @abstractmethod
     def describe_states(self, posterior: Tensor, states: Tensor) -> dict[str, np.ndarray]:

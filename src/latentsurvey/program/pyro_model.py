@@ -1,8 +1,9 @@
 """A model as a Pyro program."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import pyro
 import pyro.distributions as dist
@@ -44,7 +45,7 @@ class Answers(dist.TorchDistribution):
     `values` is (values,), or (..., 1, values) with the respondents' plate on its second-last axis.
     """
 
-    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
     support = constraints.real_vector
 
     def __init__(
@@ -99,9 +100,11 @@ class PyroModel:
     def __post_init__(self) -> None:
         self._matrix = AnswerMatrix(self.coding, self.rows.counts.device)
 
-    def plate(self, index: Tensor | None) -> pyro.plate:
+    @contextmanager
+    def plate(self, index: Tensor | None) -> Iterator[Tensor]:
         size = None if index is not None or self.batch_size is None else min(self.batch_size, len(self.rows))
-        return pyro.plate("respondents", len(self.rows), size, index, dim=-1, device=str(self.rows.counts.device))
+        with pyro.plate("respondents", len(self.rows), size, index, dim=-1, device=str(self.rows.device)) as batch:
+            yield cast(Tensor, batch)
 
     @staticmethod
     def counted(rows: Rows) -> poutine.scale_messenger.ScaleMessenger:

@@ -9,6 +9,7 @@ Three scales appear throughout the library:
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -73,7 +74,7 @@ class Locations(Site):
 class _AnchoredNormal(dist.TorchDistribution):
     """Independent zero-mean normals, one of them restricted to be positive."""
 
-    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
 
     def __init__(self, scale: Tensor, anchor: int) -> None:
         self._normal = dist.Normal(torch.zeros_like(scale), scale, validate_args=False)
@@ -166,10 +167,21 @@ class Effects(Site):
 
     An effect is effect_sd^centring times its free coordinate. The posterior is nearest to Gaussian when
     `centring` is the share of the effect's prior variance that the data leave.
+
+    Attributes
+    ----------
+    factors : for each owner, the row of `Rows.factors` that holds its levels.
+    blocks : the number of sets of effects that share no respondent. Effect i is in set i % blocks.
     """
 
-    def __init__(self, parameters: Sequence[Parameter], owners: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, parameters: Sequence[Parameter], owners: Sequence[int], factors: Sequence[int], device: torch.device
+    ) -> None:
         super().__init__("effect", parameters, device)
+        self.factors = list(factors)
+        levels = Counter(owners)
+        self.blocks = levels[0] if len(set(factors)) == 1 else 1
+        self.finest_factor = factors[levels.most_common(1)[0][0]]
         self.owners = torch.tensor(owners, device=device)
         self.centring = torch.zeros_like(self.unit)
 

@@ -1,13 +1,16 @@
 """Writing files so that a failure loses nothing, and a spreadsheet runs nothing."""
 
+import itertools
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
+import pyarrow
+import pyarrow.parquet
 
 from latentsurvey.errors import InputError
 
@@ -36,15 +39,26 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def write_table(table: pd.DataFrame, path: Path) -> None:
-    """Write the columns as Parquet or CSV, by the suffix. In CSV an apostrophe goes before a would-be formula."""
-    if path.suffix.lower() not in (".csv", ".parquet"):
+def _write_csv(tables: Iterable[pd.DataFrame], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for place, table in enumerate(tables):
+            texts = table.select_dtypes(exclude=["number", "bool"])
+            inert = {str(name): texts[name].astype("category").map(_inert, na_action="ignore") for name in texts}
+            table.assign(**inert).rename(columns=_inert).to_csv(file, index=False, header=not place)
+
+
+def _write_parquet(tables: Iterable[pd.DataFrame], path: Path) -> None:
+    pieces = (pyarrow.Table.from_pandas(table, preserve_index=False) for table in tables)
+    first = next(pieces)
+    with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
+        for piece in itertools.chain([first], pieces):
+            writer.write_table(piece.cast(first.schema))
+
+
+def write_table(tables: Iterable[pd.DataFrame], path: Path) -> None:
+    """Write the pieces as Parquet or CSV, by the suffix. In CSV an apostrophe goes before a would-be formula."""
+    writers = {".csv": _write_csv, ".parquet": _write_parquet}
+    if path.suffix.lower() not in writers:
         raise InputError(f"{path} must end in .csv or .parquet.")
     with replacing(path) as temporary:
-        if path.suffix.lower() == ".parquet":
-            table.to_parquet(temporary, index=False)
-            return
-        table = table.copy(deep=False)
-        for name in table.select_dtypes(exclude=["number", "bool"]):
-            table[name] = table[name].astype("category").map(_inert, na_action="ignore")
-        table.rename(columns=_inert).to_csv(temporary, index=False)
+        writers[path.suffix.lower()](tables, temporary)

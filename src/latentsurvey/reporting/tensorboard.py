@@ -1,21 +1,25 @@
 """A fit's progress as TensorBoard events.
 
-A step's values go into one event. `SummaryWriter` makes an event of each, which costs ten times as much.
+A step's values go into one event. `SummaryWriter` makes an event of each, which costs ten times as much, and
+writes from a thread, where a full disk would go unseen.
 """
 
+import contextlib
+import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 
+from latentsurvey.errors import InputError
 from latentsurvey.inference.run import Step
 from latentsurvey.program.program import Program
 
@@ -44,18 +48,35 @@ class TensorBoard:
         program: Program,
         settings: Mapping[str, Any],
         held_out: Callable[[Tensor], float] | None,
+        resumed: bool,
     ) -> None:
-        self._writer = EventFileWriter(str(folder), max_queue_size=1000, flush_secs=5)
+        self._path = folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
+        with self._writing():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._writer = RecordWriter(self._path.open("wb"))
         self._program, self._held_out = program, held_out
         self._steps, self._time = 0, time.perf_counter()
         self._places: dict[str, list[int]] = defaultdict(list)
         for place, quantity in enumerate(program.quantities):
             if quantity.estimated:
                 self._places[quantity.name.quantity].append(place)
-        self._write(hparams_pb({key: value for key, value in settings.items() if value is not None}))
+        self._write(file_version="brain.Event:2")
+        if resumed:
+            # A resumed fit logs its steps again, and this tells TensorBoard to drop the earlier ones.
+            self._write(session_log=SessionLog(status=SessionLog.START))
+        self._write(summary=hparams_pb({key: value for key, value in settings.items() if value is not None}))
 
-    def _write(self, summary: Summary) -> None:
-        self._writer.add_event(Event(wall_time=time.time(), step=self._steps, summary=summary))
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"Cannot write {self._path}: {error.strerror}.") from error
+
+    def _write(self, **content: Any) -> None:
+        with self._writing():
+            self._writer.write(Event(wall_time=time.time(), step=self._steps, **content).SerializeToString())
+            self._writer.flush()
 
     def __call__(self, step: Step) -> None:
         scalars = {
@@ -77,13 +98,17 @@ class TensorBoard:
         for tag, number in scalars.items():
             if number is not None:
                 summary.value.add(tag=tag, simple_value=number)
-        self._write(summary)
+        self._write(summary=summary)
         self._steps, self._time = self._steps + 1, time.perf_counter()
 
     def log_result(self, metrics: Mapping[str, float]) -> None:
         self._write(
-            Summary(value=[Summary.Value(tag=f"result/{key}", simple_value=float(x)) for key, x in metrics.items()])
+            summary=Summary(
+                value=[Summary.Value(tag=f"result/{key}", simple_value=float(x)) for key, x in metrics.items()]
+            )
         )
 
     def close(self) -> None:
-        self._writer.close()
+        # Every event was flushed, so a failure here has already been reported.
+        with contextlib.suppress(OSError):
+            self._writer.close()

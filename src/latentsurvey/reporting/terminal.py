@@ -17,6 +17,8 @@ _SHOWN = (
     "l2",
     "x2",
     "df",
+    "design_effect",
+    "effective_n",
     "holdout_log_likelihood",
     "seconds",
 )

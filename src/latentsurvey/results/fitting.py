@@ -1,11 +1,10 @@
-"""One fit from start to finish: inference, with its observers, and then the result."""
+"""One fit from start to finish: inference, with its observers and checkpoints, and then the result."""
 
-import os
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,47 +13,24 @@ import torch
 from torch import Tensor
 
 from latentsurvey.analysis import metrics, summary
-from latentsurvey.data.coding import Coded
-from latentsurvey.data.options import DataOptions
-from latentsurvey.data.rows import Rows
-from latentsurvey.errors import ConvergenceWarning, InputError
+from latentsurvey.data.rows import Data
+from latentsurvey.errors import ConvergenceWarning
 from latentsurvey.inference.methods import infer
-from latentsurvey.inference.options import FitOptions
 from latentsurvey.inference.run import Run, Step
 from latentsurvey.program.program import Program
 from latentsurvey.reporting.progress import ProgressBar
 from latentsurvey.reporting.tensorboard import TensorBoard
+from latentsurvey.results.checkpoints import Checkpoints
 from latentsurvey.results.fit import Fit
-from latentsurvey.settings import Settings
+from latentsurvey.results.problem import Problem
 
 
-@dataclass(frozen=True)
-class Problem:
-    """A resolved specification with its data: `coded` as it came, and `rows` collapsed and on the device."""
+def _per_respondent(program: Program, rows: Data) -> Callable[[Tensor], float]:
+    def log_likelihood(values: Tensor) -> float:
+        likelihood = program.scoring_likelihood(values[None], rows)
+        return float(likelihood.total(values[None], rows, gradient=False)[0]) / rows.total
 
-    model: Settings
-    data_options: DataOptions
-    coded: Coded
-    program: Program
-    rows: Rows
-
-
-def _hold_out(
-    problem: Problem, share: float | None, generator: torch.Generator
-) -> tuple[Rows, Callable[[Tensor], float] | None]:
-    """The rows to fit, and the log-likelihood per respondent of the others as a function of the values."""
-    if share is None:
-        return problem.rows, None
-    device = problem.rows.counts.device
-    kept, aside = (rows.to(device) for rows in problem.rows.to(torch.device("cpu")).split(share, generator))
-    if not len(kept) or not len(aside):
-        raise InputError(f"holdout = {share} leaves {kept.total:g} respondents to fit and {aside.total:g} to test on.")
-
-    def held_out(values: Tensor) -> float:
-        likelihood = problem.program.scoring_likelihood(values[None], aside)
-        return float(likelihood.total(values[None], aside, gradient=False)[0]) / aside.total
-
-    return kept, held_out
+    return log_likelihood
 
 
 def _history(steps: list[Step], started: float) -> pd.DataFrame:
@@ -64,41 +40,57 @@ def _history(steps: list[Step], started: float) -> pd.DataFrame:
     return pd.DataFrame(records, columns=["stage", "elbo", "step_size", "batch_size", "seconds"])
 
 
-def fit(prepare: Callable[[], Problem], options: FitOptions, log_dir: str | os.PathLike[str] | None) -> Fit:
-    started = time.perf_counter()
-    problem = prepare()
-    program, generator = problem.program, torch.Generator().manual_seed(options.seed)
-    rows, held_out = _hold_out(problem, options.holdout, generator)
+def _board(problem: Problem, folder: Path, resume: bool) -> TensorBoard:
+    settings = dict(problem.options) | {"model": type(problem.model).__name__, "items": len(problem.model.columns())}
+    held_out = None
+    if problem.held_out is not None:
+        # Each step pays for this, so it gets a sample, which also needs no other rank.
+        held_out = _per_respondent(
+            problem.program, problem.held_out.preview.sample(8192, torch.Generator().manual_seed(0))
+        )
+    return TensorBoard(folder, problem.program, settings, held_out, resume)
+
+
+def fit(problem: Problem, started: float, log_dir: Path | None, resume: bool) -> Fit:
+    options, program, first = problem.options, problem.program, problem.ranks.rank == 0
     steps: list[Step] = []
+    observers: list[Callable[[Step], None]] = [steps.append]
+    run = Run(program, problem.rows, options, torch.Generator().manual_seed(options.seed), problem.sampling, observers)
+    if problem.held_out is not None:
+        _ = problem.held_out.preview  # Every rank has a part in it.
     with ExitStack() as stack:
-        observers: list[Callable[[Step], None]] = [steps.append, stack.enter_context(closing(ProgressBar()))]
+        if first:
+            observers.append(stack.enter_context(closing(ProgressBar())))
         if log_dir is not None:
-            settings = dict(options) | {
-                "model": type(problem.model).__name__,
-                "items": len(program.coding.items),
-            }
-            board = stack.enter_context(closing(TensorBoard(Path(log_dir).expanduser(), program, settings, held_out)))
-            observers.append(board)
-        run = Run(program, rows, options, generator, observers)
-        outcome = infer(run)
+            checkpoints = Checkpoints(log_dir, problem)
+            run = replace(run, journal=checkpoints.journal(resume))
+            if first:
+                observers.append(board := stack.enter_context(closing(_board(problem, log_dir, resume))))
+        try:
+            outcome = infer(run)
+        except KeyboardInterrupt:
+            run.journal.flush()
+            raise
         table, figures = summary.summary_table(program, outcome), metrics.metrics(run, outcome)
-        if held_out:
-            figures["holdout_log_likelihood"] = held_out(outcome.values)
+        if problem.held_out is not None:
+            figures["holdout_log_likelihood"] = _per_respondent(program, problem.held_out)(outcome.values)
         figures["seconds"] = time.perf_counter() - started
-        if log_dir is not None:
+        if log_dir is not None and first:
             board.log_result(figures)
+            checkpoints.remove()
     for reason in outcome.problems:
         warnings.warn(f"The fit has not converged: {reason}.", ConvergenceWarning, stacklevel=3)
-    notes, history = metrics.notes(run, outcome), _history(steps, started)
     return Fit(
-        problem.model,
-        options,
-        problem.data_options,
-        figures,
-        notes,
-        history,
-        program,
-        outcome,
-        table,
-        problem.coded,
+        model=problem.model,
+        options=options,
+        data_options=problem.reading,
+        design=problem.design,
+        metrics=figures,
+        notes=metrics.notes(run, outcome)
+        + [f"{problem.describe_lacking()} They were dropped."] * bool(problem.lacking),
+        history=_history(steps, started),
+        _program=program,
+        _outcome=outcome,
+        _summary=table,
+        _fitted_data=problem.coded or Path(problem.source),
     )

@@ -25,11 +25,11 @@ def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def write(folder: Path, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write(path: Path, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     text = json.dumps(header)
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     metadata = {"latentsurvey_format": str(FORMAT), "header": text, "sha256": _checksum(text, plain)}
-    with replacing(folder / FILE_NAME) as temporary:
+    with replacing(path) as temporary:
         temporary.write_bytes(safetensors.torch.save(plain, metadata))
 
 

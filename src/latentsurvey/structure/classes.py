@@ -11,7 +11,7 @@ from torch import Tensor
 
 from latentsurvey.data.coding import Coding, label
 from latentsurvey.data.labels import Label
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data, Rows
 from latentsurvey.errors import InputError
 from latentsurvey.items.probabilities import PrevalenceTerm, ResponseTerm, group_of
 from latentsurvey.kernels.assignment import best_permutations
@@ -19,6 +19,7 @@ from latentsurvey.kernels.linalg import normal
 from latentsurvey.program.layout import Layout, require_room
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.names import Name
+from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.program.priors import Priors
 from latentsurvey.program.program import Program, Quantity, Tally
 from latentsurvey.program.sites import Parameter, Simplexes
@@ -29,22 +30,20 @@ def group_labels(coding: Coding) -> Sequence[str | None]:
     return coding.factors[0].labels if coding.factors else [None]
 
 
-def tally(coding: Coding, rows: Rows | None) -> Tally:
+def tally(coding: Coding, data: Data | None) -> Tally:
     """The respondents in each group, and their answers as (groups, items, categories)."""
     groups, width = len(group_labels(coding)), 1 + max(len(item.labels) for item in coding.items)
     require_room(groups, "`groups` must name a column with few distinct values.")
-    if rows is None:
-        return {
-            "answers": torch.ones(groups, len(coding.items), width - 1),
-            "respondents": torch.ones(groups),
-        }
-    require_groups(coding, rows)
-    start = group_of(rows) * width + 1
-    answers = torch.stack([(start + codes).bincount(rows.counts, groups * width) for codes in rows.codes])
-    return {
-        "answers": answers.unflatten(1, (groups, width)).transpose(0, 1)[..., 1:].contiguous(),
-        "respondents": group_of(rows).bincount(rows.counts, groups),
-    }
+    if data is None:
+        return {"answers": torch.ones(groups, len(coding.items), width - 1), "respondents": torch.ones(groups)}
+    require_groups(coding, data)
+
+    def count(rows: Rows) -> Tensor:
+        start = group_of(rows) * width + 1
+        return torch.stack([(start + codes).bincount(rows.counts, groups * width).double() for codes in rows.codes])
+
+    answers = data.sum(count).cpu().unflatten(1, (groups, width)).transpose(0, 1)
+    return {"answers": answers[..., 1:].contiguous(), "respondents": answers[:, 0].sum(1)}
 
 
 def require_connected(coding: Coding, tally: Tally) -> None:
@@ -56,18 +55,19 @@ def require_connected(coding: Coding, tally: Tally) -> None:
     if (apart := asked.any(1) & ~reached).any():
         labels = group_labels(coding)
         raise InputError(
-            f"The design is not connected: no item links group {labels[reached.int().argmax()]} to group "
-            f"{labels[apart.int().argmax()]}, so their classes cannot be matched. Add a common item, or set "
+            f"The design is not connected: no item links group {labels[reached.tolist().index(True)]} to group "
+            f"{labels[apart.tolist().index(True)]}, so their classes cannot be matched. Add a common item, or set "
             "measurement = 'separate'."
         )
 
 
-def require_groups(coding: Coding, rows: Rows) -> None:
-    if len(unknown := rows.counts[group_of(rows) < 0]):
-        raise InputError(
-            f"{unknown.sum():,.0f} respondents have no {coding.factors[0].name!r}, or one that the fit has not seen. "
-            "Drop them, or give them a group."
-        )
+def require_groups(coding: Coding, data: Data) -> None:
+    for totals in data.level_totals:
+        if totals[0]:
+            raise InputError(
+                f"{totals[0]:,.0f} respondents have no {coding.factors[0].name!r}, or one that the fit has not "
+                "seen. Drop them, or give them a group."
+            )
 
 
 class ClassProgram(Program):
@@ -86,7 +86,7 @@ class ClassProgram(Program):
 
     def __init__(
         self,
-        coding: Coding,
+        nonresponse: Nonresponse,
         classes: int | Sequence[Label],
         separate: bool,
         priors: Priors,
@@ -94,7 +94,7 @@ class ClassProgram(Program):
         tally: Tally,
         device: torch.device,
     ) -> None:
-        self.coding, self.tally, self.separate = coding, tally, separate
+        self.nonresponse, self.tally, self.separate, coding = nonresponse, tally, separate, nonresponse.coding
         self.groups = group_labels(coding)
         self.parts = self.groups if separate else [None]
         self.meanings = None if isinstance(classes, int) else self._meanings(classes)
@@ -136,8 +136,8 @@ class ClassProgram(Program):
         self._declare_quantities()
 
     def _meanings(self, classes: Sequence[Label]) -> list[list[int]]:
-        meanings = [[item.position(name) for name in classes] for item in self.coding.items]
-        for item, places in zip(self.coding.items, meanings, strict=True):
+        meanings = [[item.position(name) for name in classes] for item in self.nonresponse.observed.items]
+        for item, places in zip(self.nonresponse.observed.items, meanings, strict=True):
             if None in places or len(set(places)) < len(places):
                 raise InputError(
                     f"The classes {list(classes)} must each be an answer to {item.name!r}, whose answers are "
@@ -171,7 +171,7 @@ class ClassProgram(Program):
             Name.of(quantity, item=item.name, group=group): self.response(part, j, self.meanings[j][1 - truth], truth)
             for truth, quantity in enumerate(["false_positive", "false_negative"])
             for part, group in enumerate(self.parts)
-            for j, item in enumerate(self.coding.items)
+            for j, item in enumerate(self.nonresponse.observed.items)
         }
 
     def _declare_quantities(self) -> None:
@@ -179,7 +179,15 @@ class ClassProgram(Program):
         sources = {name: name for name in self.layout.sites[0].names} | self.error_rates()
         sources |= {name: name for unit in units for name in self._responses(*unit)}
         present = set(self.layout.names)
-        self.quantities = [Quantity(name, "probability", source in present) for name, source in sources.items()]
+        # A group may have no respondent to fit: outside a domain, say.
+        unseen = {
+            self.prevalence(k, self.groups[g])
+            for g in (self.tally["respondents"] == 0).nonzero()[:, 0]
+            for k in self.classes
+        }
+        self.quantities = [
+            Quantity(name, "probability", s in present and s not in unseen) for name, s in sources.items()
+        ]
         self._reported = self.layout.positions(s if s in present else self.layout.names[0] for s in sources.values())
 
     def _part_places(self, part: int) -> Tensor:
@@ -196,10 +204,10 @@ class ClassProgram(Program):
     def require_factors(self, rows: Rows) -> None:
         require_groups(self.coding, rows)
 
-    def likelihood(self, values: Tensor, rows: Rows, coarsest: Likelihood | None = None) -> Likelihood:
+    def likelihood(self, values: Tensor, rows: Data, coarsest: Likelihood | None = None) -> Likelihood:
         return self._likelihood
 
-    def scoring_likelihood(self, values: Tensor, rows: Rows) -> Likelihood:
+    def scoring_likelihood(self, values: Tensor, rows: Data) -> Likelihood:
         return self._likelihood
 
     def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Tensor:
@@ -209,7 +217,8 @@ class ClassProgram(Program):
         found = []
         for part in range(len(self.parts)):
             own = rows[(group_of(rows) == part).nonzero()[:, 0]]
-            found.append(search(self.layout, self._likelihood, own, count, generator))
+            # A group may have no rows here, in a domain or a sample. Any start will do for it.
+            found.append(search(self.layout, self._likelihood, own if len(own) else rows[:1], count, generator))
         starts = found[0][:1].repeat(max(map(len, found)), 1)
         for part, candidates in enumerate(found):
             places = self._part_places(part).flatten()
@@ -224,9 +233,9 @@ class ClassProgram(Program):
         """(draws, labels, classes): how often a class gives the answer that a label stands for."""
         assert self.meanings is not None
         classes = range(len(self.classes))
-        items = self._asked[part].nonzero()[:, 0].tolist()
+        items = self._asked[part, : self.measures].nonzero()[:, 0].tolist()
         names = (self.response(part, j, self.meanings[j][c], k) for j in items for c in classes for k in classes)
-        return draws[:, self.layout.positions(names)].view(len(draws), -1, len(classes), len(classes)).sum(1)
+        return draws[:, self.layout.positions(names)].view(len(draws), len(items), len(classes), len(classes)).sum(1)
 
     def align(self, draws: Tensor, reference: Tensor) -> Tensor:
         aligned = draws.clone()

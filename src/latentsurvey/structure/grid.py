@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data
 from latentsurvey.kernels.quadrature import even_grid
 from latentsurvey.program.likelihood import Likelihood
 
@@ -16,7 +16,7 @@ def spacing_of(likelihood: Likelihood) -> float:
     return float(likelihood.states[1] - likelihood.states[0])
 
 
-def confirmed(likelihood: Likelihood, values: Tensor, rows: Rows, spacing: float, reach: float) -> Likelihood:
+def confirmed(likelihood: Likelihood, values: Tensor, rows: Data, spacing: float, reach: float) -> Likelihood:
     """The likelihood on the first grid, from `spacing` down, on which rows agree with a much finer one.
 
     Too few nodes bias a long test or a precise item with no other sign, and the more rows there are, the
@@ -27,7 +27,7 @@ def confirmed(likelihood: Likelihood, values: Tensor, rows: Rows, spacing: float
         nodes, log_weights = even_grid(step, reach, values.device)
         return replace(likelihood, states=nodes, log_weights=log_weights)
 
-    probe = rows[:: max(1, len(rows) // _PROBE_ROWS)]
+    probe = rows.preview[:: max(1, len(rows.preview) // _PROBE_ROWS)]
     tolerance = 0.02 / max(rows.error_gain, 20)
     while True:
         finer = spacing / 2

@@ -2,23 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from latentsurvey.data.coding import Coding, ItemCoding
-from latentsurvey.data.rows import Rows
+from latentsurvey.data.rows import Data, Rows
 from latentsurvey.errors import InputError
 from latentsurvey.items.base import Family
 from latentsurvey.items.predictor import PredictorTerm, RandomEffect
 from latentsurvey.kernels.linalg import normal
 from latentsurvey.kernels.quadrature import even_grid
-from latentsurvey.program.layout import Layout, require_room
-from latentsurvey.program.likelihood import Likelihood
+from latentsurvey.program.layout import MAX_EFFECT_CELLS, Layout, require_room
+from latentsurvey.program.likelihood import Likelihood, Room
 from latentsurvey.program.names import Name
+from latentsurvey.program.nonresponse import Nonresponse, item_rows
 from latentsurvey.program.priors import Priors
 from latentsurvey.program.program import Program, Quantity, Tally
 from latentsurvey.program.sites import Effects, Locations, Parameter, Residuals, Scales, Site, Slopes
@@ -26,52 +28,61 @@ from latentsurvey.structure import grid
 from latentsurvey.structure.loadings import one_factor_loadings
 
 
-def _columns(coding: Coding) -> dict[str, int]:
-    """Each item's row in `Rows.values` if it is continuous, and otherwise in `Rows.codes`."""
-    kinds = ([item.name for item in coding.items if (item.scale == "continuous") == kind] for kind in (True, False))
-    return {name: column for names in kinds for column, name in enumerate(names)}
-
-
-def _answers(coding: Coding, rows: Rows, item: ItemCoding) -> Tensor:
-    """An item's answers as floats, NaN where there is none."""
-    column = _columns(coding)[item.name]
-    if item.scale == "continuous":
-        return rows.values[column]
-    return rows.codes[column].double().where(rows.codes[column] >= 0, torch.nan)
-
-
-def tally(coding: Coding, families: Mapping[str, Family], rows: Rows | None) -> Tally:
+def tally(coding: Coding, families: Mapping[str, Family], data: Data | None) -> Tally:
     """Which levels have answers, and how far out the grid has to reach for outlying continuous answers."""
-    factors = [factor.name for factor in coding.factors]
-    if rows is None:
-        terms = [term for family in families.values() for term in family.random_effects]
-        levels = sum(len(coding.factors[factors.index(term)].labels) for term in terms)
-        return {"levels_heard": torch.ones(levels, dtype=torch.bool), "reach": torch.tensor(6)}
+    factors, columns = [factor.name for factor in coding.factors], item_rows(coding)
     heard = [torch.zeros(0, dtype=torch.bool)]
+
+    def sizes(rows: Rows, item: ItemCoding, factor: int) -> Tensor:
+        answered = rows.codes[columns[item.name]] >= 0 if item.labels else ~rows.values[columns[item.name]].isnan()
+        return (
+            (rows.factors[factor] + 1)
+            .bincount(rows.counts * answered, len(coding.factors[factor].labels) + 1)[1:]
+            .double()
+        )
+
     for item in coding.items:
         for term in families[item.name].random_effects:
-            level = rows.factors[factors.index(term)]
-            known = (level >= 0) & ~_answers(coding, rows, item).isnan()
-            sizes = level[known].bincount(rows.counts[known], len(coding.factors[factors.index(term)].labels))
-            if (sizes > 0).sum() < 2 or sizes.max() < 2:
+            factor = factors.index(term)
+            found = (
+                torch.full((len(coding.factors[factor].labels),), 2)
+                if data is None
+                else data.sum(partial(sizes, item=item, factor=factor)).cpu()
+            )
+            if data is not None and ((found > 0).sum() < 2 or found.max() < 2):
                 raise InputError(
                     f"The random effect of {term!r} on {item.name!r} needs two or more levels with answers, and "
-                    f"some level with more than one. The data has {(sizes > 0).sum()} such levels, the largest "
-                    f"with {sizes.max():g}."
+                    f"some level with more than one. The data has {(found > 0).sum()} levels with answers."
                 )
-            heard.append(sizes > 0)
-    extreme = float(rows.values.nan_to_num(0).abs().max()) if len(rows.values) else 0.0
-    return {"levels_heard": torch.cat(heard), "reach": torch.tensor(max(6, math.ceil(extreme) + 2))}
+            heard.append(found > 0)
+    extremes = [0.0]
+    if data is not None and len(columns) > sum(bool(item.labels) for item in coding.items):
+        own = [float(rows.values.nan_to_num(0).abs().max()) for rows in data.blocks() if len(rows)]
+        extremes += [extreme for rank in data.ranks.gather(own) for extreme in rank]
+    return {"levels_heard": torch.cat(heard), "reach": torch.tensor(max(6, math.ceil(max(extremes)) + 2))}
+
+
+def _require_room(coding: Coding, families: Mapping[str, Family]) -> None:
+    levels = {factor.name: len(factor.labels) for factor in coding.factors}
+    effects = [levels[term] for family in families.values() for term in family.random_effects]
+    shared = sum(len(item.labels) or 3 for item in coding.items) + len(effects)
+    require_room(
+        shared + sum(effects) * (len(levels) > 1), "Use fewer items, or fewer levels in crossed random effects."
+    )
+    if sum(effects) * (shared + len(effects)) > MAX_EFFECT_CELLS:
+        raise InputError(
+            f"The model has {sum(effects):,} random effects and {shared:,} other parameters, and the limit on "
+            f"their product is {MAX_EFFECT_CELLS:,}. Put random effects on fewer items."
+        )
 
 
 def _sites(
     coding: Coding, families: Mapping[str, Family], priors: Priors, anchor: int | None, device: torch.device
 ) -> list[Site]:
     levels = {factor.name: factor.labels for factor in coding.factors}
-    size = sum(3 + sum(len(levels[term]) for term in family.random_effects) for family in families.values())
-    require_room(size, "Use fewer items, or random effects with fewer levels.")
+    _require_room(coding, families)
     declared: dict[str, list[Parameter]] = defaultdict(list)
-    owners = []
+    owners, factors = [], []
     for item in coding.items:
         family = families[item.name]
         own = family.priors.over(priors)
@@ -82,14 +93,20 @@ def _sites(
             declared[parameter.name.quantity].append(parameter)
         for term in family.random_effects:
             owners += [len(declared["effect_sd"])] * len(levels[term])
+            factors.append(list(levels).index(term))
             name = Name.of("effect_sd", item=item.name, term=term)
             declared["effect_sd"].append(Parameter(name, own.effect_scale or item.sd, unit=item.sd))
             names = (Name.of("effect", item=item.name, term=term, level=level) for level in levels[term])
             declared["effect"] += [Parameter(name, math.nan, unit=item.sd) for name in names]
-    kinds = {"threshold": Locations, "intercept": Locations, "residual_sd": Residuals, "effect_sd": Scales}
+    kinds: dict[str, Callable[..., Site]] = {
+        "threshold": Locations,
+        "intercept": Locations,
+        "residual_sd": Residuals,
+        "effect_sd": Scales,
+    }
     sites: list[Site] = [Slopes(declared["discrimination"], anchor, device)]
     sites += [kind(quantity, declared[quantity], device) for quantity, kind in kinds.items() if quantity in declared]
-    return [*sites, Effects(declared["effect"], owners, device)] if owners else sites
+    return [*sites, Effects(declared["effect"], owners, factors, device)] if owners else sites
 
 
 class TraitProgram(Program):
@@ -99,23 +116,24 @@ class TraitProgram(Program):
 
     def __init__(
         self,
-        coding: Coding,
+        nonresponse: Nonresponse,
         families: Mapping[str, Family],
         anchor: str | None,
         priors: Priors,
         tally: Tally,
         device: torch.device,
     ) -> None:
-        self.coding, self.tally, self.families = coding, tally, families
+        self.nonresponse, self.tally, self.families, coding = nonresponse, tally, families, nonresponse.coding
         self.anchor = None if anchor is None else [item.name for item in coding.items].index(anchor)
         self.layout = Layout(_sites(coding, families, priors, self.anchor, device))
-        estimated = [True] * self.layout.shared_size + tally["levels_heard"].tolist()
+        estimated = [True] * len(self.layout.shared) + tally["levels_heard"].tolist()
         self.quantities = list(map(Quantity, self.layout.names, self.layout.supports, estimated))
         blocks: dict[tuple[object, ...], list[ItemCoding]] = defaultdict(list)
         for item in coding.items:
             family = families[item.name]
             blocks[family.family, len(item.labels), *family.random_effects].append(item)
         self._terms = [self._term(items, device) for items in blocks.values()]
+        self._room = Room()
         sds = [item.sd for item in coding.items if item.scale == "continuous"]
         self._log_units = torch.tensor(sds, dtype=torch.float64, device=device).log()
 
@@ -124,7 +142,7 @@ class TraitProgram(Program):
         return self.layout.positions([Name.of("discrimination", item=item.name), *own])
 
     def _term(self, items: Sequence[ItemCoding], device: torch.device) -> PredictorTerm:
-        family, columns = self.families[items[0].name], _columns(self.coding)
+        family, columns = self.families[items[0].name], item_rows(self.coding)
         effects = []
         for term in family.random_effects:
             factor = [factor.name for factor in self.coding.factors].index(term)
@@ -140,20 +158,25 @@ class TraitProgram(Program):
             effects,
         )
 
-    def _on_grid(self, rows: Rows, spacing: float, reach: float) -> Likelihood:
-        unknown = (rows.factors < 0).any(1).tolist()
-        terms = [replace(term, strangers=any(unknown[e.factor] for e in term.random_effects)) for term in self._terms]
-        return Likelihood(terms, *even_grid(spacing, reach, self._log_units.device), True, self._log_units)
+    def _on_grid(self, rows: Data, spacing: float, reach: float) -> Likelihood:
+        unknown = [bool(totals[0]) for totals in rows.level_totals]
+        terms = [
+            replace(term, strangers=any(unknown[e.factor] for e in term.random_effects if unknown))
+            for term in self._terms
+        ]
+        return Likelihood(
+            terms, *even_grid(spacing, reach, self._log_units.device), True, self._log_units, room=self._room
+        )
 
     def _sharpness(self, values: Tensor) -> Tensor:
         """How fast each item's log-probability turns with the trait: its slope, in residual SDs if it has one."""
         slopes = values[:, : len(self.coding.items)].clone()
         if len(self._log_units):
             continuous = [j for j, item in enumerate(self.coding.items) if item.scale == "continuous"]
-            slopes[:, continuous] *= 2 / self.layout.split(values)["residual_sd"]
+            slopes[:, continuous] *= 2 / self.layout.shared.split(values[:, : len(self.layout.shared)])["residual_sd"]
         return slopes.abs()
 
-    def likelihood(self, values: Tensor, rows: Rows, coarsest: Likelihood | None = None) -> Likelihood:
+    def likelihood(self, values: Tensor, rows: Data, coarsest: Likelihood | None = None) -> Likelihood:
         reach = float(self.tally["reach"])
         blank = self._on_grid(rows, grid.COARSEST, reach)
         spacing = grid.spacing_of(coarsest or blank)
@@ -161,7 +184,7 @@ class TraitProgram(Program):
         hardest = torch.stack([sharpness.amax(1).argmax(), sharpness.norm(dim=1).argmax()]).unique()
         return grid.confirmed(blank, values[hardest], rows, spacing, reach)
 
-    def scoring_likelihood(self, values: Tensor, rows: Rows) -> Likelihood:
+    def scoring_likelihood(self, values: Tensor, rows: Data) -> Likelihood:
         # No posterior is narrower than that of a respondent for whom every item is at its most informative.
         sharpness = self._sharpness(values)
         narrowest = (1 + sharpness.square().sum(1).max() / 4) ** -0.5
@@ -179,7 +202,7 @@ class TraitProgram(Program):
 
     def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Tensor:
         sample = rows.sample(8192, generator).to(torch.device("cpu"))
-        columns = _columns(self.coding)
+        columns = item_rows(self.coding)
         codes = sample.codes.double().where(sample.codes >= 0, torch.nan)
         answers = torch.stack(
             [(codes if item.labels else sample.values)[columns[item.name]] for item in self.coding.items]
@@ -191,7 +214,7 @@ class TraitProgram(Program):
         ]
         loadings = one_factor_loadings(answers, sample.counts)
         first = self._from_margins([total / total.sum() for total in totals], loadings.tolist())
-        others = self.layout.free(first) + 0.5 * normal(((count or 1) - 1, self.layout.free_size), generator, first)
+        others = self.layout.free(first) + 0.3 * normal(((count or 1) - 1, self.layout.free_size), generator, first)
         return torch.cat([first[None], self.layout.values(others)])
 
     def generic_values(self, generator: torch.Generator) -> Tensor:
@@ -199,11 +222,9 @@ class TraitProgram(Program):
         correlations = 0.3 + 0.3 * torch.rand(len(shares), generator=generator)
         return self._from_margins([share / share.sum() for share in shares], correlations.tolist())
 
-    def _deciding_item(self, slopes: Tensor) -> int | None:
-        """The item that sets the direction of the scale, or None where a clear majority does."""
-        if self.anchor is not None:
-            return self.anchor
-        return 0 if slopes.sign().sum().abs() <= max(1, 0.1 * len(slopes)) and slopes.sign().std() > 0 else None
+    def _majority(self, values: Tensor) -> bool:
+        """Whether enough items point one way to set the direction of the scale, which the first one does otherwise."""
+        return bool(values[: self.measures].sign().sum().abs() > max(1, 0.1 * self.measures))
 
     def align(self, draws: Tensor, reference: Tensor) -> Tensor:
         items = len(self.coding.items)
@@ -211,7 +232,7 @@ class TraitProgram(Program):
         if self.anchor is not None:
             agreement = slopes[:, self.anchor]
         else:
-            upward = guide.sign().sum() if self._deciding_item(guide) is None else guide[0]
+            upward = guide[: self.measures].sign().sum() if self._majority(guide) else guide[0]
             agreement = slopes @ guide * upward
         return torch.cat([slopes.where(agreement[:, None] >= 0, -slopes), draws[:, items:]], 1)
 
@@ -226,11 +247,9 @@ class TraitProgram(Program):
     def notes(self, values: Tensor) -> list[str]:
         if self.anchor is not None:
             return []
-        slopes = values[: len(self.coding.items)]
-        if self._deciding_item(slopes) is None:
-            return [
-                f"No anchor was given, so the scale points the way of most items ({(slopes > 0).sum()} of {len(slopes)})."
-            ]
+        slopes = values[: self.measures]
+        if self._majority(values):
+            return [f"No anchor was given, so the scale points the way of most items ({int((slopes > 0).sum())})."]
         return [
             f"No anchor was given and the items point both ways, so {self.coding.items[0].name} sets the direction."
         ]

@@ -1,0 +1,44 @@
+"""The processes that share a fit."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+from latentsurvey.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among those of the default process group, or by default alone.
+
+    Ranks run the same algorithm on the same sums, so they stay in step with no other messages.
+    """
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of_process_group(cls) -> "Ranks":
+        if not torch.distributed.is_initialized():
+            raise InputError("distributed = true needs torchrun, or a call of torch.distributed.init_process_group.")
+        return cls(torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+    def sum_(self, *tensors: Tensor) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        for tensor in tensors if self.size > 1 else ():
+            torch.distributed.all_reduce(tensor)
+
+    def gather(self, own: T) -> list[T]:
+        """Every rank's object, in rank order."""
+        everyone = [own] * self.size
+        if self.size > 1:
+            torch.distributed.all_gather_object(everyone, own)
+        return everyone
+
+
+ALONE = Ranks()

@@ -1,0 +1,1 @@
+"""Sampling designs: their columns, and the variance of a weighted total under them."""

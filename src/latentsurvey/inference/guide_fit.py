@@ -1,0 +1,140 @@
+"""From the peak to the Gaussian guide over the shared parameters."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from latentsurvey.guides.gaussian import Approximation, Gaussian, natural_gradient
+from latentsurvey.inference.climb import ascend, settle
+from latentsurvey.inference.density import Exact, posterior_density
+from latentsurvey.inference.marginal import Laplace, Marginal
+from latentsurvey.inference.objective import Objective
+from latentsurvey.inference.run import Run, Step
+from latentsurvey.kernels.derivatives import Function
+from latentsurvey.kernels.linalg import balanced_draws, covariance_root
+from latentsurvey.program.layout import Layout
+
+# Costs are those of `Likelihood.cost`, of which a thousand million take about half a second on two cores.
+CHEAP = 3e4
+_CORRECTION_BUDGET = 4e9
+# Up to this roughness a Gaussian's SDs are within a few percent, and its limits within a fifth of an SD.
+ROUGH = 0.3
+# Where no free coordinate is less certain than this, terms beyond the quadratic move nothing that shows.
+_PINNED = 0.02
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The Gaussian guide, and the log-likelihoods behind it.
+
+    Attributes
+    ----------
+    plain : the expansion near the guide's mean.
+    corrected : the same, tilted to stand in for `exact` across the guide.
+    misfit : the roughness of the difference between `exact` and its expansion.
+    """
+
+    approximation: Approximation
+    exact: Exact
+    plain: Marginal
+    corrected: Marginal
+    misfit: float = 0.0
+
+    def draw(self, pairs: int) -> tuple[Tensor, Tensor]:
+        return _draw(self.exact.run, self.approximation.guide, self.corrected, pairs)
+
+    def joint(self) -> tuple[Layout, Gaussian, Function]:
+        """For a sampler of all values: their layout, a Gaussian to start from, and the design's term in the density."""
+        layout, marginal = self.exact.run.program.layout, self.corrected
+        if not isinstance(marginal, Laplace):
+            return layout, self.approximation.guide, lambda values: values.new_zeros(values.shape[:-1])
+        layout = layout.centred(marginal.left)
+        free = layout.free(self.draw(3 * layout.free_size + 500)[1])
+        return layout, Gaussian(free.mean(0), torch.linalg.cholesky(free.T.cov())), marginal.reweighting
+
+
+def _draw(run: Run, guide: Gaussian, marginal: Marginal, pairs: int) -> tuple[Tensor, Tensor]:
+    """Mirrored draws from the guide: their free coordinates, and all their values."""
+    noise = balanced_draws(pairs, run.generator, guide.mean.new_empty(len(guide.mean) + marginal.levels))
+    free = guide.at(noise[:, : len(guide.mean)])
+    return free, marginal.complete(run.program.layout.shared.values(free), noise[:, len(guide.mean) :])
+
+
+def _improve(run: Run, guide: Gaussian, log_likelihood: Function, marginal: Marginal, noise: Tensor) -> Approximation:
+    layout = run.program.layout.shared
+
+    def record(current: Gaussian, elbo: float, length: float) -> None:
+        rows = len(run.rows) * len(noise) * isinstance(log_likelihood, Exact)
+        values = marginal.complete(layout.values(current.mean))
+        run.record(Step("variational", elbo / run.rows.total, length, len(run.rows), rows, values))
+
+    return natural_gradient(guide, posterior_density(layout, log_likelihood), noise, record)
+
+
+def _corrected(exact: Exact, guide: Gaussian, marginal: Marginal) -> tuple[Marginal, float]:
+    """The expansion tilted to match the exact gradient on average over the guide, and its misfit.
+
+    The expansion takes out all but the cubic part, so a few draws give that average to within 3% of an SD.
+    With more pairs than dimensions they give it exactly.
+    """
+    run, expansion, layout = exact.run, marginal.expansion, exact.run.program.layout
+    exhaustive = len(guide.mean) + marginal.levels + 1
+    most = min(exhaustive, max(2, int(_CORRECTION_BUDGET / exact.cost / 2)))
+    # Where they are cheap, the exact ones.
+    pairs = most if most == exhaustive and most * exact.cost < 1e8 else min(most, 4)
+    batches: list[tuple[Tensor, ...]] = []
+    while pairs > 0:
+        free, values = _draw(run, guide, marginal, pairs)
+        totals, slopes = exact.total(values)
+        gaps = slopes - expansion.slope_at(values)
+        with torch.enable_grad():
+            linked = layout.shared.values(free.requires_grad_())
+            (pulled,) = torch.autograd.grad((linked * marginal.absorb(gaps)).sum(), free)
+        # A mirrored pair cancels any error in the information, which the mean does not feel.
+        batches.append((values, totals, gaps, guide.pull(pulled @ guide.root).unflatten(0, (-1, 2)).mean(1)))
+        values, totals, gaps, pulls = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        misfit = float(pulls.std(0).max())
+        needed = min(most, int((misfit / 0.03) ** 2))
+        pairs = min(needed - len(pulls), 3 * len(pulls)) if needed > 1.3 * len(pulls) else 0
+    # A bounded value is exponential in its free coordinate, so its draws count by their size.
+    weights = values.where(layout.bounded, 1)
+    tilted = replace(expansion, slope=expansion.slope + (gaps * weights).sum(0) / weights.sum(0))
+    return Marginal.of(run, replace(tilted, value=tilted.value + (totals - tilted(values)).mean())), misfit
+
+
+def _for_draws(exact: Exact, guide: Gaussian, marginal: Marginal) -> Exact:
+    """The log-likelihood on states that serve the guide's draws, and not only its mean."""
+    return Exact.at(exact.run, _draw(exact.run, guide, marginal, 16)[1], exact.likelihood)
+
+
+def _on_expansions(exact: Exact, guide: Gaussian, plain: Marginal, noise: Tensor) -> Fitted:
+    """Fit the guide to the corrected expansion, and expand again if it ends far from the centre."""
+    run, layout = exact.run, exact.run.program.layout.shared
+    for _ in range(15):
+        corrected, misfit = _corrected(exact, guide, plain)
+        approximation = _improve(run, guide, corrected, corrected, noise)
+        guide = approximation.guide
+        draws = layout.values(guide.at(noise))
+        # Curvature changes by about the misfit for each SD that its point moves.
+        if ((draws.mean(0) - plain.shared.centre) / draws.std(0)).abs().max() * min(misfit, ROUGH) < 0.04:
+            return Fitted(approximation, exact, plain, corrected, misfit)
+        plain = settle(exact, corrected.complete(draws.mean(0)), bayesian=True)
+    return Fitted(replace(approximation, converged=False), exact, plain, corrected, misfit)
+
+
+def fit_guide(run: Run, starts: Tensor) -> Fitted:
+    exact, plain, settled = ascend(run, starts, bayesian=True)
+    layout = run.program.layout.shared
+    free = layout.free(plain.shared.centre)
+    guide = Gaussian(free, covariance_root(Objective(layout, True).precision(plain), floor=0.1))
+    noise = balanced_draws(len(free) + (128 if plain.levels < 2000 else 8), run.generator, free)
+    if exact.cost <= CHEAP and not plain.levels:
+        approximation = _improve(run, guide, _for_draws(exact, guide, plain), plain, noise)
+        return Fitted(approximation, _for_draws(exact, approximation.guide, plain), plain, plain, torch.inf)
+    approximation = _improve(run, guide, plain, plain, noise)
+    if guide.sd.max() < _PINNED and not plain.levels:
+        fitted = Fitted(approximation, exact, plain, plain)
+    else:
+        fitted = _on_expansions(_for_draws(exact, approximation.guide, plain), approximation.guide, plain, noise)
+    return fitted if settled else replace(fitted, approximation=replace(fitted.approximation, converged=False))

@@ -1,0 +1,107 @@
+"""From draws, whichever algorithm made them, to an outcome."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentsurvey.inference.climb import settle
+from latentsurvey.inference.density import Exact
+from latentsurvey.inference.guide_fit import Fitted
+from latentsurvey.inference.marginal import Marginal
+from latentsurvey.inference.objective import Objective
+from latentsurvey.inference.run import Outcome, Run
+from latentsurvey.inference.sandwich import Sandwich, Z, critical_value
+from latentsurvey.kernels.linalg import balanced_draws
+
+DRAWS = 4000
+# Draws of random effects are cut to about this many numbers.
+_EFFECT_CELLS = 2_000_000
+
+
+def _effect_draws(levels: int) -> int:
+    return 2 * max(32, _EFFECT_CELLS // max(1, levels) // 2)
+
+
+def draw_effects(run: Run, marginal: Marginal, draws: Tensor) -> Tensor:
+    """Random effects for the first few of the shared `draws`."""
+    if not marginal.levels:
+        return draws[:, :0]
+    first = draws[: min(len(draws) // 2 * 2, _effect_draws(marginal.levels))]
+    noise = balanced_draws(len(first) // 2, run.generator, draws.new_empty(marginal.levels), whiten=False)
+    # A mirrored pair of effects goes with two unrelated draws, or its noise would add to theirs and not beside it.
+    return marginal.complete(first, noise.unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1))[:, draws.shape[1] :]
+
+
+def _limits(draws: Tensor) -> Tensor:
+    """(2, quantities): central 95% intervals."""
+    if len(draws) < 1000:
+        return draws.mean(0) + draws.new_tensor([[-Z], [Z]]) * draws.std(0)
+    # NumPy's vectorised sort is several times faster than either library's quantile function.
+    ordered = np.sort(draws.T.contiguous().numpy(force=True), axis=1)
+    ranks = np.array([0.025, 0.975]) * (len(draws) - 1)
+    below = ranks.astype(int)
+    return torch.from_numpy(ordered[:, below] + (ranks - below) * (ordered[:, below + 1] - ordered[:, below])).T.to(
+        draws
+    )
+
+
+def _describe(run: Run, draws: Tensor, effects: Tensor, for_limits: Tensor) -> dict[str, Tensor]:
+    report = run.program.report
+    shared = report(draws)
+    # Few draws of the shared values are repeated, which leaves their quantiles as they are.
+    limits = [_limits(report(for_limits).repeat(-(-1000 // len(draws)), 1))]
+    own = report(torch.cat([draws[: len(effects)], effects], 1))[:, shared.shape[1] :] if effects.numel() else None
+    parts = [shared] if own is None else [shared, own]
+    lower, upper = torch.cat(limits + [_limits(part) for part in parts[1:]], 1)
+    mean, sd = torch.cat([part.mean(0) for part in parts]), torch.cat([part.std(0, correction=0) for part in parts])
+    return {"estimate": mean, "sd": sd, "lower": lower, "upper": upper}
+
+
+def _expansions(run: Run, draws: Tensor, fitted: Fitted | None) -> tuple[Exact, Marginal, Marginal]:
+    """The log-likelihood with its plain and corrected expansion near the draws: the guide's own, if they are near."""
+    shared = draws[:, : len(run.program.layout.shared)]
+    if fitted and (shared.mean(0) - fitted.plain.shared.centre).abs().le(1.5 * shared.std(0) + 1e-12).all():
+        return fitted.exact, fitted.plain, fitted.corrected
+    mean = draws.mean(0)
+    if fitted and len(mean) < len(run.program.layout):
+        mean = torch.cat([mean, fitted.plain.expansion.centre[len(mean) :]])
+    exact = Exact.at(run, mean[None])
+    plain = settle(exact, mean, bayesian=True)
+    return exact, plain, plain
+
+
+def _log_likelihood(exact: Exact, plain: Marginal, shared: Tensor) -> float:
+    """At `shared`, near the expansion's centre. With much data the expansion is as good as a pass."""
+    if exact.cost > 1e7 and abs(plain(shared) - plain.shared.value) < 2:
+        return float(plain(shared))
+    there = exact.expansion(plain.complete(shared), plain.expansion.information)
+    return float(Marginal.of(exact.run, there).shared.value)
+
+
+def summarise(run: Run, draws: Tensor, fitted: Fitted | None = None) -> Outcome:
+    """The outcome for aligned draws, of all values or of the shared ones."""
+    layout = run.program.layout.shared
+    if len(draws) > 2 * DRAWS:
+        draws = draws[torch.linspace(0, len(draws) - 1, 2 * DRAWS, device=draws.device).round().long()]
+    exact, plain, corrected = _expansions(run, draws, fitted)
+    draws, effects = draws.tensor_split([len(layout)], 1)
+    effects = effects[: _effect_draws(plain.levels)] if effects.numel() else draw_effects(run, corrected, draws)
+    numbers, metrics = _describe(run, draws, effects, draws), {}
+    if run.sampling:
+        sandwich = Sandwich(exact, plain, Objective(layout, bayesian=True).precision(plain), floor=0.1)
+        free = layout.free(draws)
+        if not run.options.refine and run.options.guide in ("amortized", "mean-field"):
+            # Such a guide is too narrow, so its own spread is nothing to rescale.
+            free = free.mean(0) + balanced_draws(DRAWS // 2, run.generator, free[0]) @ sandwich.root.T
+        mean, deviations = free.mean(0), sandwich.rescale(free - free.mean(0))
+        draws, naive = layout.values(mean + deviations), run.program.report(layout.values(free)).std(0)
+        effects = draw_effects(run, corrected, draws)
+        numbers = _describe(run, draws, effects, layout.values(mean + critical_value(run) / Z * deviations))
+        ratio = (numbers["sd"][: len(naive)] / naive) ** 2
+        numbers["design_effect"] = torch.nn.functional.pad(ratio, (0, plain.levels), value=torch.nan)
+        metrics = sandwich.metrics(run)
+    values = torch.cat([draws.mean(0), effects.mean(0)])
+    outcome = Outcome(values, _log_likelihood(exact, plain, draws.mean(0)), numbers, draws, effects, metrics)
+    if not exact.likelihood.accurate and not Exact.at(run, values[None]).likelihood.accurate:
+        outcome.problems.append("an item is so precise that no grid could integrate the trait")
+    return outcome

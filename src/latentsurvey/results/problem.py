@@ -1,0 +1,165 @@
+"""From a specification and a source of data to a program and the rows that it is fitted to."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data import coding, source, stream
+from latentsurvey.data.blocks import Collector
+from latentsurvey.data.coding import Coded, Coding
+from latentsurvey.data.columns import select
+from latentsurvey.data.options import DataOptions
+from latentsurvey.data.ranks import ALONE, Ranks
+from latentsurvey.data.rows import Data, Rows
+from latentsurvey.design.columns import DesignColumns, Placement
+from latentsurvey.design.sample import Census, Sample
+from latentsurvey.design.spec import Design
+from latentsurvey.errors import InputError
+from latentsurvey.inference.options import FitOptions, choose_device
+from latentsurvey.inference.run import Sampling, Scores
+from latentsurvey.program.identification import require_identified
+from latentsurvey.program.nonresponse import Nonresponse
+from latentsurvey.program.specification import Specification
+
+
+def as_rows(coded: Coded, nonresponse: Nonresponse) -> Rows:
+    """The model's part of coded data, which comes before a design's."""
+    factors = coded.factors[: len(nonresponse.observed.factors)]
+    return nonresponse.extend(Rows.from_numpy(coded.codes, coded.values, factors, coded.counts))
+
+
+class Problem:
+    """A specification bound to data.
+
+    Attributes
+    ----------
+    model : the specification, resolved against the data's columns.
+    coded : the input's rows in their order, unless they are streamed.
+    rows, held_out : the rows to fit and those set aside, weighted, collapsed and on the device.
+    """
+
+    def __init__(
+        self, model: Specification, data: Any, reading: DataOptions, design: Design | None, options: FitOptions
+    ) -> None:
+        self.model, self.source, self.reading, self.design, self.options = model, data, reading, design, options
+        self.ranks = Ranks.of_process_group() if options.distributed else ALONE
+        self._columns = DesignColumns(Design(), [])
+        self._stream: stream.Stream | None = None
+        self.coded: Coded | None = None
+        self._coding = self._learn()
+        own = Coding(items=self._coding.items, factors=self._coding.factors[: len(self.model.factor_columns())])
+        self.nonresponse = Nonresponse(own, self.model.nonresponse_columns())
+        self._cached: list[tuple[Rows, Placement | None, Rows | None, dict[str, float]]] = []
+        self.lacking = Counter[str]()
+        self.rows, self.held_out, self.sampling = self._collect()
+        self.nonresponse.require_gaps(self.rows)
+        tally = self.model.tally(self.nonresponse.coding, self.rows)
+        self.program = self.model.program(self.nonresponse, tally, self.rows.device)
+        require_identified(self.program, self.rows.preview)
+
+    def _choose(self, header: list[str]) -> list[str]:
+        self.model = self.model.resolved(header)
+        self._columns = DesignColumns(self.design or Design(), header)
+        own = [*self.model.columns(), *self.model.factor_columns(), *filter(None, [self.reading.counts])]
+        for column, uses in Counter(select(own, header)).items():
+            if uses > 1:
+                raise InputError(f"The column {column!r} is used {uses} times. Check the ranges in `items`.")
+        return list(dict.fromkeys([*own, *self._columns.factors, *self._columns.numbers]))
+
+    def _learn(self) -> Coding:
+        ranks = self.ranks
+        if stream.is_streamed(self.source, self.reading, sharded=ranks.size > 1):
+            self._stream = stream.Stream(self.source, self.reading, self._choose, (ranks.rank, ranks.size))
+            items, factors = self.model.requests(), [*self.model.factor_columns(), *self._columns.factors]
+            return stream.learn_stream(self._stream, items, factors, self.reading, self._columns.numbers, ranks.gather)
+        frame = source.load(self.source, self.reading, self._choose)
+        factors = [*self.model.factor_columns(), *self._columns.factors]
+        learned, self.coded = coding.learn(frame, self.model.requests(), factors, self.reading, self._columns.numbers)
+        return learned
+
+    def _own_coded(self) -> Iterator[Coded]:
+        """This rank's stretch of the data, in at least one piece."""
+        if self.coded is not None:
+            own = slice(*(len(self.coded.index) * (self.ranks.rank + end) // self.ranks.size for end in (0, 1)))
+            yield Coded(
+                **{name: array[..., own] if name != "index" else array[own] for name, array in vars(self.coded).items()}
+            )
+            return
+        assert self._stream is not None
+        for frame in self._stream.frames() if self._stream.stop > self._stream.start else [self._stream.empty]:
+            yield coding.apply(self._coding, frame, self.reading)
+
+    def _pieces(self) -> Iterator[tuple[Rows, Placement | None, Rows | None, dict[str, float]]]:
+        """Weighted rows in the input's order: those to fit, their placement, those set aside, and what is lacking."""
+        if self._cached:
+            yield from self._cached
+            return
+        # Its own generator, so that every reading sets the same respondents aside.
+        generator = torch.Generator().manual_seed(self.options.seed + self.ranks.rank + 1)
+        for coded in self._own_coded():
+            rows, aside, placement, lacking = as_rows(coded, self.nonresponse), None, None, dict[str, float]()
+            if self.options.holdout:
+                whole = rows.counts.floor()
+                aside = replace(
+                    rows,
+                    counts=torch.binomial(whole, torch.full_like(whole, self.options.holdout), generator=generator),
+                )
+                rows = replace(rows, counts=rows.counts - aside.counts)
+            if self.design:
+                placement, lacking = self._columns.place(
+                    replace(coded, counts=rows.counts.numpy()), rows.is_informative(), self._coding.factors
+                )
+                rows = replace(rows, counts=rows.counts * placement.weights)
+                aside = None if aside is None else replace(aside, counts=aside.counts * placement.weights)
+            if self.coded is not None:
+                self._cached = [(rows, placement, aside, lacking)]
+            yield rows, placement, aside, lacking
+
+    def _collect(self) -> tuple[Data, Data | None, Sampling | None]:
+        kept, aside = (Collector(self.ranks, self._stream is not None) for _ in range(2))
+        censuses: list[Census] = []
+        levels = [len(factor.labels) for factor in self.nonresponse.observed.factors]
+        for rows, placement, others, lacking in self._pieces():
+            self.lacking.update(lacking)
+            kept.add(rows.where(rows.is_informative()))
+            if others is not None:
+                aside.add(others.where(others.is_informative()))
+            if placement is not None:
+                censuses = [Census.merged([*censuses, Census.of(rows, placement, levels)])]
+        self.lacking = sum(self.ranks.gather(self.lacking), Counter())
+        if self.lacking and not self.reading.drop_missing:
+            raise InputError(f"{self.describe_lacking()} Fill them in, or set drop_missing = true.")
+        sampling = None
+        if self.design:
+            strata = self._coding.factors[len(levels)].labels if self.design.strata else ["(the whole sample)"]
+            census = Census.merged(self.ranks.gather(censuses[0]))
+            sampling = Sampling(Sample(self.design, census, strata, len(self._columns.replicates)), self._variance)
+        device = choose_device(self.options.device, sum(self.ranks.gather(kept.rows)) * len(self._coding.items))
+        scale = sampling.sample.scale if sampling else 1.0
+        data, held_out = kept.finish(scale, device), aside.finish(scale, device) if self.options.holdout else None
+        if held_out is not None and not (data.total and held_out.total):
+            raise InputError(
+                f"holdout = {self.options.holdout} leaves {data.total:g} respondents to fit "
+                f"and {held_out.total:g} to test on."
+            )
+        return data, held_out, sampling
+
+    def describe_lacking(self) -> str:
+        counted = ", ".join(f"{count:,.0f} lack {name!r}" for name, count in self.lacking.most_common(3))
+        return f"Of the respondents, {counted}."
+
+    def _variance(self, scores: Scores, size: int) -> Tensor:
+        assert self.sampling is not None
+        pieces: Iterable[tuple[Rows, Placement]] = ((rows, at) for rows, at, _, _ in self._pieces() if at is not None)
+        return self.sampling.sample.variance(pieces, scores, size, self.rows.device, self.ranks)
+
+    def all_rows(self) -> Rows:
+        """Every row of the input in its order, weighted, on the device."""
+        rows = Rows.joined(rows for rows, *_ in self._pieces())
+        return replace(rows, counts=rows.counts * (self.sampling.sample.scale if self.sampling else 1)).to(
+            self.rows.device
+        )
