@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from latentsurvey.items.binary import Binary as Binary
     from latentsurvey.items.continuous import Continuous as Continuous
     from latentsurvey.items.nominal import Nominal as Nominal
+    from latentsurvey.items.ordinal import Ordinal as Ordinal
+    from latentsurvey.items.partial_credit import PartialCredit as PartialCredit
+    from latentsurvey.models.capture_recapture import CaptureRecapture as CaptureRecapture
     from latentsurvey.models.comparison import compare as compare
     from latentsurvey.models.item_response import ItemResponse as ItemResponse
     from latentsurvey.models.latent_class import LatentClass as LatentClass
@@ -30,8 +33,8 @@ _HOMES = {
     "models.comparison": ["compare"],
     "errors": ["ConvergenceWarning", "InputError"],
     "examples": ["example"],
-    "items": ["Binary", "Continuous", "Nominal"],
-    "models.registry": ["Fit", "ItemResponse", "LatentClass", "load"],
+    "items": ["Binary", "Continuous", "Nominal", "Ordinal", "PartialCredit"],
+    "models.registry": ["CaptureRecapture", "Fit", "ItemResponse", "LatentClass", "load"],
     "program.priors": ["Priors"],
 }
 

@@ -58,7 +58,7 @@ class Config:
     path: Path | None
     data: DataOptions
     design: Design | None
-    model: Model
+    model: Model[Any]
     fit: FitOptions
 
     @classmethod

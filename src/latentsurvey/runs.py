@@ -6,7 +6,7 @@ import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from latentsurvey.config import Config
 from latentsurvey.data.ranks import ALONE, Ranks
@@ -67,5 +67,5 @@ def run(config: Config, folder: Path, resume: bool = False, ranks: Ranks = ALONE
         if ranks.rank == 0 and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
     if ranks.rank == 0:
-        _write(fit, replace(config, model=cast(Model, fit.model)), folder)
+        _write(fit, replace(config, model=cast(Model[Any], fit.model)), folder)
     return fit

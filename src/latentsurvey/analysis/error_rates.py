@@ -6,15 +6,12 @@ import pandas as pd
 
 from latentsurvey.errors import InputError
 from latentsurvey.program.names import Name
-from latentsurvey.program.program import Program
-from latentsurvey.structure.classes import ClassProgram
+from latentsurvey.structure.classes.program import ClassProgram
 
 
-def error_rates(program: Program, summary: pd.DataFrame) -> pd.DataFrame:
-    if not isinstance(program, ClassProgram) or program.meanings is None:
-        raise InputError(
-            "Error rates need a latent class model whose classes stand for answers, such as classes = ['No', 'Yes']."
-        )
+def error_rates(program: ClassProgram, summary: pd.DataFrame) -> pd.DataFrame:
+    if not program.meanings:
+        raise InputError("Error rates need classes that stand for answers, such as classes = ['No', 'Yes'].")
     numbers = summary[["estimate", "lower", "upper"]].to_dict("index")
 
     def interval(column: str, name: Name) -> dict[str, Any]:
@@ -26,22 +23,25 @@ def error_rates(program: Program, summary: pd.DataFrame) -> pd.DataFrame:
         }
 
     records = []
-    answers = program.tally["answers"]
-    observed = (answers / answers.sum(-1, keepdim=True)).tolist()
+    totals = program.tally["answers"]
+    observed = (totals / totals.sum(-1, keepdim=True)).tolist()
     binary = len(program.classes) == 2
-    for j, item in enumerate(program.nonresponse.observed.items):
-        for g, group in enumerate(program.groups):
-            part = g if program.separate else 0
+    for place, meanings in program.meanings.items():
+        for number, group in enumerate(program.groups.labels):
+            indicator = program.indicator(place, number)
+            item = indicator.unit.item
             for k in [1] if binary else range(len(program.classes)):
                 record: dict[str, Any] = {"item": item.name, "group": group, "class": program.classes[k]}
                 if binary:
                     for rate in ("false_positive", "false_negative"):
-                        record |= interval(rate, Name.of(rate, item=item.name, group=program.parts[part]))
+                        record |= interval(rate, indicator.unit.name(rate))
                 else:
-                    for c, answer in enumerate(item.labels):
-                        record[f"answer[{answer}]"] = numbers[str(program.response(part, j, c, k))]["estimate"]
-                record["observed_prevalence"] = observed[g][j][program.meanings[j][k]]
-                records.append(record | interval("true_prevalence", program.prevalence(program.classes[k], group)))
-    unused = ["class"] * binary + ["group"] * (not program.coding.factors)
+                    answers = zip(item.labels, indicator.responses[k], strict=True)
+                    record |= {f"answer[{answer}]": numbers[str(name)]["estimate"] for answer, name in answers}
+                record["observed_prevalence"] = observed[number][place][meanings[k]]
+                records.append(
+                    record | interval("true_prevalence", Name.of("prevalence", class_=program.classes[k], group=group))
+                )
+    unused = ["class"] * binary + ["group"] * (not program.groups.column)
     table = pd.DataFrame(records).drop(columns=unused)
     return table.set_index([key for key in ("item", "group", "class") if key not in unused])

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from latentsurvey.analysis import rao_scott
+from latentsurvey.analysis.class_checks import weak_classes
 from latentsurvey.analysis.table_fit import table_fit
 from latentsurvey.inference.run import Outcome, Run
-from latentsurvey.structure.classes import ClassProgram
+from latentsurvey.structure.classes.program import ClassProgram
 
 
 def _against_table(run: Run, program: ClassProgram, outcome: Outcome) -> dict[str, float]:
@@ -16,7 +17,9 @@ def _against_table(run: Run, program: ClassProgram, outcome: Outcome) -> dict[st
     # Uncorrected, the statistics would invite a test that assumes simple random sampling.
     if cells > rao_scott.MAX_CELLS or not (found := table_fit(program, outcome.values, run.rows)):
         return {}
-    factor = (found["df"] > 0 and rao_scott.correction(run, outcome.values)) or outcome.metrics["design_effect"]
+    factor = (found["df"] > 0 and rao_scott.correction(run, program, outcome.values)) or outcome.metrics[
+        "design_effect"
+    ]
     return found | {"l2": found["l2"] / factor, "x2": found["x2"] / factor, "rao_scott_correction": factor}
 
 
@@ -40,4 +43,6 @@ def metrics(run: Run, outcome: Outcome) -> dict[str, Any]:
 
 def notes(run: Run, outcome: Outcome) -> list[str]:
     found = [f"Not converged: {problem}." for problem in outcome.problems]
+    if isinstance(run.program, ClassProgram):
+        found += weak_classes(run, run.program, outcome.values)
     return found + run.program.notes(outcome.values)

@@ -1,15 +1,15 @@
 """The factor by which a design inflates a test of a class model against the saturated table."""
 
-import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from latentsurvey.analysis.table_fit import all_cells
 from latentsurvey.data.rows import Rows
 from latentsurvey.inference.run import Run
-from latentsurvey.items.probabilities import group_of
 from latentsurvey.kernels.derivatives import pushforward
+from latentsurvey.structure.classes.program import ClassProgram
 
 # The correction needs the design's covariance matrix of all cells.
 MAX_CELLS = 1024
@@ -22,26 +22,20 @@ def _trace(information: Tensor, variance: Tensor) -> tuple[float, int]:
     return float((root.T @ variance @ root).trace()), root.shape[1]
 
 
-def correction(run: Run, values: Tensor) -> float | None:
+def correction(run: Run, program: ClassProgram, values: Tensor) -> float | None:
     """The mean design effect in the directions that the saturated table has and the model lacks.
 
     None if there are no such directions. A row's score in a cell's probability is the same whether the row
     fills that cell or, with answers missing, is spread over several.
     """
     assert run.sampling is not None
-    program, device = run.program, values.device
-    groups = [range(len(factor.labels)) for factor in program.coding.factors]
-    grid = torch.tensor(list(itertools.product(*groups, *(range(len(item.labels)) for item in program.coding.items)))).T
-    factors, codes = grid.to(device).tensor_split([len(groups)])
-    cells = Rows(
-        codes.to(torch.int8), values.new_zeros(0, grid.shape[1]), factors.int(), values.new_ones(grid.shape[1])
-    )
+    cells = all_cells(program, len(program.groups))
     likelihood, layout = program.likelihood(values[None], cells), program.layout
     root = (likelihood.log_prob(values, cells) / 2).exp()[:, None]
 
     def scores(rows: Rows) -> Iterator[Tensor]:
         for chunk in rows.chunks(4096):
-            same_group = group_of(cells)[:, None] == group_of(chunk)
+            same_group = program.groups.of(cells)[:, None] == program.groups.of(chunk)
             possible = same_group.clone()
             for cell, answer in zip(cells.codes, chunk.codes, strict=True):
                 possible &= (cell[:, None] == answer) | (answer < 0)

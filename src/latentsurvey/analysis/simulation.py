@@ -1,9 +1,7 @@
-"""Simulated answers."""
+"""Simulated and imputed answers."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -16,41 +14,56 @@ from latentsurvey.errors import InputError
 from latentsurvey.program.program import Program
 
 
-def factor_frame(respondents: Any, names: Sequence[str]) -> pd.DataFrame:
-    """The groups and levels of the rows in a frame or file."""
-    return load(respondents, DataOptions(), lambda header: list(names) or header[:1])
+def is_count(respondents: Any) -> bool:
+    return pd.api.types.is_number(respondents)
 
 
-def _factors(coding: Coding, respondents: Any, generator: torch.Generator) -> Tensor:
-    if not isinstance(respondents, int | np.integer):
-        frame = factor_frame(respondents, [factor.name for factor in coding.factors])
-        return torch.from_numpy(apply(Coding(items=[], factors=coding.factors), frame, DataOptions()).factors)
-    if respondents < 1:
-        raise InputError(f"The number of respondents must be positive, not {respondents}.")
-    factors = torch.empty(len(coding.factors), int(respondents), dtype=torch.int32)
-    for levels, factor in zip(factors, coding.factors, strict=True):
-        levels.copy_(torch.randperm(int(respondents), generator=generator) % len(factor.labels))
-    return factors
+def read_respondents(respondents: Any, names: list[str]) -> pd.DataFrame:
+    return load(respondents, DataOptions(), lambda header: names or header[:1])
+
+
+def blank_rows(coding: Coding, respondents: Any, generator: torch.Generator) -> Rows:
+    """Rows without answers. `respondents` is a number, spread evenly over groups and levels, or data that gives each's."""
+    if not is_count(respondents):
+        frame = read_respondents(respondents, [*(factor.name for factor in coding.factors), *coding.numbers])
+        coded = apply(coding.model_copy(update={"items": []}), frame, DataOptions())
+        factors, numbers = torch.from_numpy(coded.factors), torch.from_numpy(coded.numbers)
+    elif respondents < 1 or respondents % 1:
+        raise InputError(f"The number of respondents must be a positive whole number, not {respondents}.")
+    elif coding.numbers:
+        raise InputError(f"The model has the covariates {coding.numbers}. Pass data that has them, and not a number.")
+    else:
+        size = int(respondents)
+        factors, numbers = (
+            torch.empty(len(coding.factors), size, dtype=torch.int32),
+            torch.empty(0, size, dtype=torch.float64),
+        )
+        for levels, factor in zip(factors, coding.factors, strict=True):
+            levels.copy_(torch.randperm(size, generator=generator) % len(factor.labels))
+    size, categorical = factors.shape[1], sum(bool(item.labels) for item in coding.items)
+    codes, values = (
+        torch.empty(categorical, size, dtype=torch.int8),
+        numbers.new_empty(len(coding.items) - categorical, size),
+    )
+    return Rows(codes, values, factors, numbers, numbers.new_ones(size)).blank()
 
 
 @torch.no_grad()
-def simulate(program: Program, values: Tensor, respondents: Any, generator: torch.Generator) -> pd.DataFrame:
-    """`respondents` is a number, to be spread evenly over groups and levels, or data that gives each row's."""
-    coding, observed = program.coding, program.nonresponse.observed
-    factors = _factors(coding, respondents, generator)
-    size, continuous = factors.shape[1], sum(item.scale == "continuous" for item in coding.items)
-    codes = torch.empty(len(coding.items) - continuous, size, dtype=torch.int8)
-    rows = Rows(
-        codes,
-        torch.empty(continuous, size, dtype=torch.float64),
-        factors,
-        torch.ones(size, dtype=torch.float64),
-    )
-    program.require_factors(rows)
+def completed(program: Program, values: Tensor, rows: Rows, generator: torch.Generator) -> Rows:
+    """The rows with each missing answer drawn given the row's others, under one vector of values."""
     likelihood = program.scoring_likelihood(values[None], rows)
-    drawn = Rows.joined(likelihood.simulate(values, chunk.to(values.device), generator) for chunk in rows.chunks(2**16))
-    return as_frame(observed, program.nonresponse.hide(drawn))
+    chunks = rows.to(values.device).chunks(4 * likelihood.room.rows(likelihood.depth))
+    return Rows.joined(
+        [*(likelihood.simulate(values, chunk, generator) for chunk in chunks), rows[:0].to(values.device)]
+    )
 
 
 def as_frame(coding: Coding, rows: Rows) -> pd.DataFrame:
-    return decode(coding, *(tensor.numpy(force=True) for tensor in (rows.codes, rows.values, rows.factors)))
+    codes, values, factors, numbers, _ = (tensor.numpy(force=True) for tensor in rows.tensors())
+    return decode(coding, codes, values, factors).assign(**dict(zip(coding.numbers, numbers, strict=True)))
+
+
+def simulate(program: Program, values: Tensor, rows: Rows, generator: torch.Generator) -> pd.DataFrame:
+    """New answers for the groups, levels and covariates of `rows`."""
+    drawn = completed(program, values, rows.blank(), generator)
+    return as_frame(program.nonresponse.observed, program.nonresponse.hide(drawn))

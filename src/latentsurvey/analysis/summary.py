@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentsurvey.errors import InputError
 from latentsurvey.inference.run import Outcome
 from latentsurvey.program.names import PARTS
 from latentsurvey.program.program import Program
@@ -16,7 +15,15 @@ def summary_table(program: Program, outcome: Outcome) -> pd.DataFrame:
     columns: dict[str, Any] = {
         key: np.where(estimated, column.numpy(force=True), np.nan) for key, column in outcome.numbers.items()
     }
-    cases = [~estimated, np.isnan(columns["sd"]), columns["sd"] == 0]
+    # A fixed value's spread is rounding, and a fixed zero is stored as a tiny number.
+    fixed = columns["sd"] <= 1e-13 * np.abs(columns["estimate"]) + 1e-300
+    rates = np.array([quantity.support == "probability" for quantity in program.quantities])
+    fixed |= rates & (columns["sd"] < 1e-11) & (np.minimum(columns["estimate"], 1 - columns["estimate"]) < 1e-10)
+    exact = np.where(rates, columns["estimate"].round(10), columns["estimate"])
+    columns |= {
+        key: np.where(fixed, {"sd": 0, "design_effect": np.nan}.get(key, exact), own) for key, own in columns.items()
+    }
+    cases = [~estimated, np.isnan(columns["sd"]), fixed]
     names = [quantity.name for quantity in program.quantities]
     parts = [dict(name.parts) for name in names]
     columns |= {
@@ -25,15 +32,3 @@ def summary_table(program: Program, outcome: Outcome) -> pd.DataFrame:
     }
     columns |= {part: [own.get(part) for own in parts] for part in PARTS if any(part in own for own in parts)}
     return pd.DataFrame(columns, index=pd.Index(map(str, names), name="parameter"))
-
-
-def item_table(summary: pd.DataFrame) -> pd.DataFrame:
-    """A trait model's estimates, one item to a row."""
-    own = summary[summary["quantity"].isin(["discrimination", "threshold", "intercept", "residual_sd"])]
-    if own.empty:
-        raise InputError("Only a trait model has an item table. For a class model, see summary() or error_rates().")
-    table = own.pivot(index="item", columns="quantity", values="estimate")
-    table = table.reindex(index=own["item"].unique(), columns=own["quantity"].unique()).rename_axis(columns=None)
-    if "threshold" in table:
-        table.insert(2, "difficulty", table["threshold"] / table["discrimination"])
-    return table

@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import CPU, Data, Rows
-from latentsurvey.items.probabilities import group_of
-from latentsurvey.structure.classes import ClassProgram
+from latentsurvey.structure.classes.program import ClassProgram
 
 # With missing answers the saturated model needs EM over every way to complete every row. Beyond these
 # sizes the table is far too sparse for L² or X² to mean anything.
@@ -53,15 +53,30 @@ def _free_cells(codes: np.ndarray, sizes: np.ndarray) -> int:
     return int(terms[seen].sum()) - 1
 
 
+def all_cells(program: ClassProgram, groups: int) -> Rows:
+    """A row for each cell of the table that the model allows, in so many of the groups."""
+    sizes = [groups, *(len(item.labels) for item in program.coding.items)]
+    grid = torch.from_numpy(np.indices(sizes, np.int32).reshape(len(sizes), -1)).to(program.device)
+    empty = grid[:0].double()
+    cells = Rows(
+        grid[1:].to(torch.int8), empty, grid[: len(program.coding.factors)], empty, empty.new_ones(grid.shape[1])
+    )
+    return cells.where(program.possible(cells))
+
+
 def table_fit(program: ClassProgram, values: Tensor, rows: Data) -> dict[str, float]:
-    """L², X² and their degrees of freedom, or nothing for a huge table or one not missing at random."""
+    """L², X² and their degrees of freedom, where the data is a table of manageable size that is missing at random."""
     all_sizes = np.array([len(item.labels) for item in program.coding.items])
-    if math.prod(all_sizes.tolist()) > MAX_CELLS or not isinstance(rows, Rows) or program.nonresponse.columns:
+    is_table = all_sizes.all() and not (
+        program.needs_population or program.layout.effects or program.nonresponse.columns
+    )
+    if not is_table or math.prod(all_sizes.tolist()) > MAX_CELLS or not isinstance(rows, Rows):
         return {}
+    excluded = math.prod(all_sizes.tolist()) - len(all_cells(program, 1)) if program.excludes_cells else 0
     rows = rows.to(CPU).distinct()
     on_device = rows.to(values.device)
     fitted = program.likelihood(values[None], on_device).log_prob(values, on_device).numpy(force=True)
-    group = group_of(rows).numpy()
+    group = program.groups.of(rows).numpy()
     l2, x2, df = 0.0, 0.0, -program.layout.shared.free_size
     for number in np.unique(group):
         codes, counts = rows.codes.numpy()[:, group == number], rows.counts.numpy()[group == number]
@@ -73,5 +88,5 @@ def table_fit(program: ClassProgram, values: Tensor, rows: Data) -> dict[str, fl
         l2 += 2 * counts @ log_ratio
         # Pearson's sum, in a form that needs no empty cell and carries over to incomplete rows.
         x2 += counts @ np.expm1(log_ratio)
-        df += _free_cells(codes[asked], all_sizes[asked])
+        df += _free_cells(codes[asked], all_sizes[asked]) - excluded
     return {"l2": max(0.0, float(l2)), "x2": max(0.0, float(x2)), "df": df}

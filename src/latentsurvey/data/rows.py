@@ -138,13 +138,15 @@ class Rows(Data):
     ----------
     codes : (categorical items, rows) int8, -1 for no answer.
     values : (continuous items, rows) float64, standardised, NaN for no answer.
-    factors : (factors, rows) int32 groups and random-effect levels, -1 where unknown.
+    factors : (factors, rows) int32 groups, random-effect levels and categorical covariates, -1 where unknown.
+    numbers : (numeric covariates, rows) float64, in the user's units.
     counts : (rows,) float64, times any sampling weights.
     """
 
     codes: Tensor
     values: Tensor
     factors: Tensor
+    numbers: Tensor
     counts: Tensor
 
     @classmethod
@@ -158,7 +160,7 @@ class Rows(Data):
         return Rows(*(torch.cat(column, -1) for column in columns)) if rest else first
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.codes, self.values, self.factors, self.counts
+        return self.codes, self.values, self.factors, self.numbers, self.counts
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -188,6 +190,10 @@ class Rows(Data):
         """How many items each row has an answer to."""
         return (self.codes >= 0).sum(0) + (~self.values.isnan()).sum(0)
 
+    def blank(self) -> "Rows":
+        """The same respondents with no answers."""
+        return replace(self, codes=torch.full_like(self.codes, -1), values=torch.full_like(self.values, torch.nan))
+
     def is_informative(self) -> Tensor:
         """Whether each row stands for somebody who answered something."""
         answered = ~self.values.isnan().all(0)
@@ -216,7 +222,7 @@ class Rows(Data):
 
     def _keys(self) -> np.ndarray:
         """An integer for each row that is equal, and ordered, as the rows are."""
-        ranks = (np.unique(column, return_inverse=True)[1] for column in self.values.numpy())
+        ranks = (np.unique(column, return_inverse=True)[1] for column in (*self.values.numpy(), *self.numbers.numpy()))
         keys, span = np.zeros(len(self), np.int64), 1
         for column in (*self.factors.numpy(), *self.codes.numpy(), *ranks):
             # Digits run from -1, so one more place than the largest digit needs.

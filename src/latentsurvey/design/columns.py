@@ -1,7 +1,7 @@
 """A design's columns in coded data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -33,6 +33,10 @@ class Placement:
     units: Tensor | None
     population: Tensor | None
     replicates: Tensor
+
+    def without(self, rows: Tensor) -> "Placement":
+        """With no weight for the marked rows."""
+        return replace(self, weights=self.weights.where(~rows, 0), replicates=self.replicates.where(~rows, 0))
 
 
 class DesignColumns:

@@ -17,26 +17,20 @@ class Encoder(nn.Module):
     that effect, so that the network can allow for a lenient interviewer.
     """
 
-    def __init__(self, factor: Factor, generator: torch.Generator) -> None:
+    def __init__(self, factor: Factor, values: Tensor, rows: Rows, generator: torch.Generator) -> None:
+        """`values` and `rows` are examples, which show how many features there are."""
         super().__init__()
         self.factor = factor
-        likelihood = factor.likelihood
-        width = likelihood.width + sum(2 * term.items * term.knots for term in likelihood.direct)
-        like = likelihood.states.float()
+        like = values.float()
+        width = len(factor.likelihood.describe(like, rows[:1])) + 1
         self.linear = nn.Parameter(like.new_zeros(factor.size, width))
         self.hidden = nn.Parameter(normal((HIDDEN, width), generator, like))
         self.output = nn.Parameter(like.new_zeros(factor.size, HIDDEN))
 
     def forward(self, values: Tensor, rows: Rows) -> Tensor:
         """The factors' parameters, given the current estimate `values`."""
-        likelihood = self.factor.likelihood
-        inputs = [likelihood.features(rows, self.linear.dtype)]
-        for term in likelihood.direct:
-            features = self.linear.new_empty(term.items, term.knots, len(rows))
-            term.write_features(rows, features)
-            shifted = features * term.offsets(values.detach().to(features.dtype), rows)[:, None]
-            inputs += [features.flatten(0, 1), shifted.flatten(0, 1)]
-        features = torch.cat(inputs)
+        described = self.factor.likelihood.describe(values.detach().to(self.linear.dtype), rows)
+        features = nn.functional.pad(described, (0, 0, 0, 1), value=1)
         # Scaling here and not in the initial weights lets one learning rate suit every layer.
         hidden = nn.functional.silu(self.hidden @ features / len(features) ** 0.5)
         return self.factor.from_evidence(self.linear @ features + self.output @ hidden / HIDDEN**0.5)

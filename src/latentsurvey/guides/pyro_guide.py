@@ -24,11 +24,11 @@ class PyroGuide(nn.Module):
         self.model, self.name = model, f"latentsurvey{next(_SERIAL)}"
         self.gaussian = TrainableGaussian.near(model.layout, start, model.rows.total, kind != "mean-field")
         self.factor = factor_for(model.likelihood)
-        self.encoder = Encoder(self.factor, generator) if kind == "amortized" else None
+        self.encoder = Encoder(self.factor, start, model.rows, generator) if kind == "amortized" else None
         self.factors = None
         if kind == "mean-field":
             # Factors that knew nothing would pull the parameters away from their start.
-            chunks = model.rows.chunks(model.likelihood.chunk_size())
+            chunks = model.rows.chunks(4096)
             factors = [
                 self.factor.improve(start[None], rows, start.new_zeros(self.factor.size, len(rows))) for rows in chunks
             ]
@@ -42,7 +42,7 @@ class PyroGuide(nn.Module):
         noise = pyro.sample("_noise", standard.mask(False), infer={"is_auxiliary": True})
         values, log_det = layout.constrain(self.gaussian(noise))
         sites, log_density = layout.to_sites(values), self.gaussian.log_prob(noise) - log_det
-        for site in layout.sites:
+        for site in (site for site in layout.sites if site.sampled):
             pyro.sample(site.name, dist.Delta(sites[site.name], log_density, event_dim=len(site.shape)))
             log_density = torch.zeros_like(log_density)
         with self.model.plate(index) as batch:
@@ -59,7 +59,8 @@ class PyroGuide(nn.Module):
         rows = self.model.rows[batch]
         with self.model.counted(rows):
             if self.model.explicit_trait:
-                pyro.sample("trait", dist.Normal(parameters[0], parameters[1].exp()))
+                mean, log_sd = (part.T.squeeze(1) for part in parameters.chunk(2))
+                pyro.sample("trait", dist.Normal(mean, log_sd.exp()).to_event(mean.dim() - 1))
                 return
             # The model sums classes out, so the guide pays its factor's divergence from the exact posterior.
             # That is the ELBO with the class summed over, under any of Pyro's objectives.

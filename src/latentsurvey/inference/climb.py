@@ -27,6 +27,9 @@ MAX_STEPS = 300
 _ROWS_PER_PARAMETER = 20
 # No free coordinate moves further than this in a step. They are logits, logs and standardised values.
 _RADIUS = 2.0
+# Importance draws are doubled until that moves the estimates by less than this many SDs. The bias that is left is
+# no more than the move, since it falls at least as fast as the draws grow.
+_SETTLED = 0.4
 
 
 @dataclass
@@ -52,7 +55,7 @@ class Climber:
         known = self.expansion
         if regrid or self.likelihood is None:
             likelihood = self.run.program.likelihood(self.values[None], rows, self.likelihood)
-            if self.likelihood is None or not likelihood.states.equal(self.likelihood.states):
+            if likelihood is not self.likelihood:
                 known = None
             self.likelihood = likelihood
         exact = Exact(self.run, self.likelihood, rows)
@@ -122,6 +125,17 @@ class Climber:
                 self.unit_information = None
             regrid = bool(length * step.abs().max() > 0.05)
 
+    def refine(self, bayesian: bool, tolerance: float) -> None:
+        """Take finer and finer likelihoods, where there are any, until one has hardly moved the peak."""
+        layout = self.run.program.layout.shared
+        while self.converged and self.likelihood is not None and (finer := self.likelihood.finer()) is not None:
+            assert self.expansion is not None
+            before, information, self.likelihood = self.values, self.expansion.information, finer
+            self.climb(self.run.rows, bayesian, tolerance)
+            moved = self.values - before
+            if moved @ information.times(moved) < _SETTLED**2 * layout.free_size:
+                return
+
     def relabel(self) -> None:
         """Take the labels that will be reported, so that what is computed from here on can be kept."""
         aligned = self.run.program.align(self.values[None], self.values)[0]
@@ -165,6 +179,7 @@ def ascend(run: Run, starts: Tensor, bayesian: bool) -> tuple[Exact, Marginal, b
             break
         size, tolerance = 4 * size, 8 * dimension if len(climbers) == 1 else dimension / 4
     best = climbers[0]
+    best.refine(bayesian, tolerance)
     best.relabel()
     exact = Exact(run, best.likelihood or run.program.likelihood(best.values[None], batch), batch)
     # A posterior goes on from the expansion, but an estimate is its centre.

@@ -9,9 +9,8 @@ from latentsurvey.data.rows import Data
 from latentsurvey.inference.run import Run
 from latentsurvey.kernels.arrow import Arrow
 from latentsurvey.kernels.derivatives import Function
-from latentsurvey.program.information import Derivatives
 from latentsurvey.program.layout import Layout
-from latentsurvey.program.likelihood import Likelihood
+from latentsurvey.program.likelihood import Derivatives, Likelihood
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Exact:
         return Quadratic(centre, total[0], slope[0], information)
 
     def derivatives(self, values: Tensor) -> Derivatives:
-        return Derivatives(self.likelihood, self.run.program.layout, values, self.rows.dtype)
+        return self.likelihood.derivatives(self.run.program.layout, values, self.rows.dtype)
 
     def sample(self, size: int) -> Data:
         """Rows from which to estimate the information."""

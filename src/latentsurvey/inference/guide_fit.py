@@ -117,9 +117,10 @@ def _on_expansions(exact: Exact, guide: Gaussian, plain: Marginal, noise: Tensor
         guide = approximation.guide
         draws = layout.values(guide.at(noise))
         # Curvature changes by about the misfit for each SD that its point moves.
-        if ((draws.mean(0) - plain.shared.centre) / draws.std(0)).abs().max() * min(misfit, ROUGH) < 0.04:
+        mean = layout.consistent(draws.mean(0))
+        if ((mean - plain.shared.centre) / draws.std(0))[layout.sampled].abs().max() * min(misfit, ROUGH) < 0.04:
             return Fitted(approximation, exact, plain, corrected, misfit)
-        plain = settle(exact, corrected.complete(draws.mean(0)), bayesian=True)
+        plain = settle(exact, corrected.complete(mean), bayesian=True)
     return Fitted(replace(approximation, converged=False), exact, plain, corrected, misfit)
 
 

@@ -99,7 +99,7 @@ class Laplace(Marginal):
 
     def sd(self, values: Tensor) -> Tensor:
         """Each effect's prior SD."""
-        return self._effects.spread(self._layout.split(values[..., : len(self._layout)]))
+        return self._effects.spread(values)
 
     def _given(self, shared: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The effects' mode under the centre's prior, and the factors by which prior and posterior precision grow."""
@@ -139,7 +139,7 @@ class Laplace(Marginal):
         shared, effects = slopes.tensor_split([len(self._layout)], -1)
         absorbed = shared - effects @ self._regression.T
         pulls = 2 * self.weights * self._mode / self._sd**3 * block_times(self._covariance, effects)
-        self._layout.split(absorbed)["effect_sd"].index_add_(-1, self._effects.owners, pulls)
+        absorbed.index_add_(-1, self._effects.owners, pulls)
         return absorbed
 
     def tilt(self, exact: Exact) -> Tensor:
@@ -173,5 +173,5 @@ class Laplace(Marginal):
         weighted = information.cross * self.weights.sqrt()
         variance = block_times(free - self._covariance, weighted) @ weighted.T
         of_sd = 2 * (self.weights * (1 - self.left) / self._sd) ** 2
-        self._layout.split(variance.diagonal())["effect_sd"].index_add_(0, self._effects.owners, of_sd)
+        variance.diagonal().index_add_(0, self._effects.owners, of_sd)
         return block_times(free, information.cross), variance

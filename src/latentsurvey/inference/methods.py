@@ -1,5 +1,7 @@
 """From the options to an algorithm."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ def _as_trained(run: Run, start: Tensor) -> Outcome:
         trained = train(run, program.align(start[None], start)[0])
         noise = balanced_draws(min(DRAWS // 2, max(500, 10**7 // len(start))), run.generator, trained.gaussian.mean)
         draws = program.layout.values(trained.gaussian(noise))
-        start = draws.mean(0)
+        start = program.layout.consistent(draws.mean(0))
         # An encoder cannot be relabelled, so one that ends under the wrong labels is trained again.
         if trained.encoder is None or program.align(start[None], start)[0].equal(start):
             break
@@ -29,10 +31,8 @@ def _as_trained(run: Run, start: Tensor) -> Outcome:
     return outcome
 
 
-@torch.no_grad()
-def infer(run: Run) -> Outcome:
+def _from(run: Run, starts: Tensor) -> Outcome:
     options = run.options
-    starts = run.program.starts(run.rows.preview, options.starts, run.generator)
     if options.method == "mle":
         return mle.maximum_likelihood(run, starts)
     if options.method == "nuts":
@@ -42,3 +42,19 @@ def infer(run: Run) -> Outcome:
             return _as_trained(run, starts[0])
         starts = torch.cat([run.program.layout.values(train(run, starts[0]).gaussian.mean)[None], starts[1:]])
     return variational.posterior(run, starts)
+
+
+@torch.no_grad()
+def infer(run: Run, start: Mapping[str, float] | None) -> Outcome:
+    """`start` holds values by name, in the user's units, that take the place of the search."""
+    program, layout = run.program, run.program.layout
+    starts = program.starts(run.rows.preview, 1 if start else run.options.starts, run.generator)
+    if start:
+        given = {name: start[str(name)] for name in (*program.declared.parameters, *layout.names) if str(name) in start}
+        places = layout.positions(given)
+        values = (layout.unit.new_tensor(list(given.values())) - layout.origin[places]) / layout.unit[places]
+        values = values.clamp_min(1e-6).where(layout.bounded[places], values)
+        return _from(run, program.assign(starts.values[0], dict(zip(given, values.tolist(), strict=True)))[None])
+    outcome = _from(run, starts.values)
+    outcome.metrics |= starts.metrics
+    return outcome

@@ -7,7 +7,7 @@ from latentsurvey.inference.climb import ascend
 from latentsurvey.inference.density import finite_or_lowest
 from latentsurvey.inference.marginal import Laplace, Marginal
 from latentsurvey.inference.objective import Objective
-from latentsurvey.inference.posterior import draw_effects
+from latentsurvey.inference.posterior import draw_effects, report_draws
 from latentsurvey.inference.run import Outcome, Run
 from latentsurvey.inference.sandwich import Sandwich, critical_value
 from latentsurvey.kernels.derivatives import Function, pushforward, value_and_gradient
@@ -66,8 +66,13 @@ class _Intervals:
         self.free = self.layout.free(self.values)
         self.estimate = self.report(self.free)
         supports = [quantity.support for quantity in run.program.quantities]
-        self.probability = torch.tensor([s == "probability" for s in supports], device=self.free.device)
-        self.positive = torch.tensor([s == "positive" for s in supports], device=self.free.device)
+        self.probability, self.positive, self.correlation, self.count = (
+            torch.tensor([support == kind for support in supports], device=self.free.device)
+            for kind in ("probability", "positive", "correlation", "count")
+        )
+        self.noise, self.floor = (
+            torch.nn.functional.pad(part, (0, marginal.levels)) for part in run.program.count_noise(self.values)
+        )
         # How far each quantity is from its nearest bound.
         self.room = self.estimate.minimum(1 - self.estimate).where(
             self.probability, self.estimate.where(self.positive, torch.inf)
@@ -77,7 +82,7 @@ class _Intervals:
         return self.program.report(self.marginal.complete(self.layout.values(free)))
 
     def errors(self, root: Tensor) -> Tensor:
-        variance = pushforward(self.report, self.free, root.T).square().sum(0)
+        variance = pushforward(self.report, self.free, root.T).square().sum(0) + self.noise
         if isinstance(self.marginal, Laplace):
             unit = self.program.layout.unit[-self.marginal.levels :]
             variance[-len(unit) :] += self.marginal.variance(self.values) * unit**2
@@ -86,12 +91,18 @@ class _Intervals:
     def wald(self, sd: Tensor) -> Tensor:
         estimate, sides = self.estimate, sd.new_tensor([[-self.z], [self.z]]) * sd
         limits = torch.where(self.positive, estimate * (sides / estimate).exp(), estimate + sides)
+        limits = (estimate.atanh() + sides / (1 - estimate**2)).tanh().where(self.correlation, limits)
+        # Chao's interval: the part of a count that was not seen is log-normal.
+        unseen = estimate - self.floor
+        limits = (self.floor + unseen * (sides.sign() * self.z * (sd / unseen).square().log1p().sqrt()).exp()).where(
+            self.count, limits
+        )
         return (estimate.logit() + sides / (estimate * (1 - estimate))).sigmoid().where(self.probability, limits)
 
     def one_sided(self, log_likelihood: Function, root: Tensor, firm: Tensor, design_effect: float) -> Tensor:
         """Limits from the bound to where the profile likelihood gives out. They hold for quantities near a bound."""
         spread = pushforward(self.layout.values, self.free, root.T).norm(dim=0)
-        near = (self.layout.bounded & (spread > _NEAR * self.values)).nonzero()[:, 0]
+        near = (self.layout.bounded & self.layout.sampled & (spread > _NEAR * self.values)).nonzero()[:, 0]
         reached = self.estimate[None]
         if len(near):
             objective, drop = self.objective.using(log_likelihood), design_effect * self.z**2 / 2
@@ -100,16 +111,24 @@ class _Intervals:
         top = self.probability & (self.estimate > 0.5)
         return torch.stack([reached.amin(0) * top, reached.amax(0).where(~top, 1)])
 
-    def runaway(self, sd: Tensor) -> tuple[Tensor, Tensor]:
-        """The quantities that ran into their site's limit or along a flat direction, and their open-ended limits."""
-        walled = pushforward(self.report, self.free, self.objective.overshoot(self.free).sign().abs()[None])[0] != 0
+    def runaway(self, sd: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
+        """The quantities that have no finite estimate, and their limits, which are open on the side that they ran to.
+
+        Such a quantity has run along a flat direction, or into its site's limit, or has been dragged by one that did.
+        """
         whole = self.marginal.complete(self.values)
         unit = pushforward(self.program.report, whole, torch.ones_like(whole)[None])[0].abs()
-        found = walled | (self.room.isinf() & (sd > _ON * unit))
+        found = self.room.isinf() & ~self.count & (sd > _ON * unit)
+        if (beyond := self.objective.overshoot(self.free).sign()).any():
+            # The way that the peak would move if the limits gave way.
+            onward = root @ (beyond @ root)
+            pull = pushforward(self.report, self.free, (onward / onward[beyond != 0].abs().max())[None])[0]
+            walled = pushforward(self.report, self.free, beyond.abs()[None])[0] != 0
+            found |= (walled & ~self.probability) | (self.room.isinf() & ~self.count & (pull.abs() > 0.5 * unit))
         found[len(found) - self.marginal.levels :] = False
         outward = torch.stack([(self.estimate < 0) | self.positive, (self.estimate > 0) & ~self.positive])
         edge = torch.stack([torch.where(self.positive, 0, -torch.inf).to(sd), torch.full_like(sd, torch.inf)])
-        return found, edge.where(outward, torch.nan)
+        return found, edge.clamp(-1, 1).where(self.correlation, edge).where(outward, torch.nan)
 
 
 def _firm(precision: Tensor) -> Tensor:
@@ -142,16 +161,24 @@ def maximum_likelihood(run: Run, starts: Tensor) -> Outcome:
     if close.any():
         profiled = marginal if marginal.levels else exact
         limits = intervals.one_sided(profiled, root, firm, max(1, metrics.get("design_effect", 1))).where(close, limits)
-    runaway, open_ended = intervals.runaway(naive)
+    runaway, open_ended = intervals.runaway(naive, root)
     lower, upper = open_ended.where(runaway, limits)
-    sd = sd.where(~runaway & (naive <= _ON * intervals.room), torch.nan)
+    sd = sd.where(~runaway & (naive <= _ON * intervals.room.clamp_min(0)), torch.nan)
     numbers = {"estimate": intervals.estimate, "sd": sd, "lower": lower, "upper": upper}
     if run.sampling:
         numbers["design_effect"] = (sd / naive) ** 2
 
     draws = layout.values(intervals.free + deviations)
     values = marginal.complete(intervals.values)
-    outcome = Outcome(values, float(marginal.shared.value), numbers, draws, draw_effects(run, marginal, draws), metrics)
+    outcome = Outcome(
+        values,
+        float(marginal.shared.value),
+        numbers,
+        draws,
+        draw_effects(run, marginal, draws),
+        report_draws(run, draws),
+        metrics,
+    )
     if not converged:
         outcome.problems.append("the Newton steps did not settle")
     if not exact.likelihood.accurate:

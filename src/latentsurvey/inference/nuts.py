@@ -54,7 +54,7 @@ def sample(run: Run, starts: Tensor) -> Outcome:
 
     chains = [run.remember(guide.mean, chain)[0] for _ in range(CHAINS)]
     draws = run.program.align(layout.values(guide.at(torch.cat(chains))), layout.values(guide.mean))
-    by_chain = draws.unflatten(0, (CHAINS, -1))[..., draws.std(0) > 0].cpu()
+    by_chain = draws.unflatten(0, (CHAINS, -1))[..., layout.sampled].cpu()
     r_hat = float(split_gelman_rubin(by_chain).max())
     outcome = summarise(run, draws, fitted)
     outcome.metrics |= {"r_hat": r_hat, "effective_draws": float(effective_sample_size(by_chain).min())}

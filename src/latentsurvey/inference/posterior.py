@@ -34,6 +34,8 @@ def draw_effects(run: Run, marginal: Marginal, draws: Tensor) -> Tensor:
 
 def _limits(draws: Tensor) -> Tensor:
     """(2, quantities): central 95% intervals."""
+    if not draws.numel():
+        return draws[:2]
     if len(draws) < 1000:
         return draws.mean(0) + draws.new_tensor([[-Z], [Z]]) * draws.std(0)
     # NumPy's vectorised sort is several times faster than either library's quantile function.
@@ -45,16 +47,22 @@ def _limits(draws: Tensor) -> Tensor:
     )
 
 
-def _describe(run: Run, draws: Tensor, effects: Tensor, for_limits: Tensor) -> dict[str, Tensor]:
-    report = run.program.report
-    shared = report(draws)
+def report_draws(run: Run, draws: Tensor) -> Tensor:
+    program = run.program
+    return program.realise(program.report(draws), program.layout.consistent(draws.mean(0)), run.generator)
+
+
+def _describe(run: Run, draws: Tensor, effects: Tensor, reported: Tensor, for_limits: Tensor) -> dict[str, Tensor]:
+    own = effects * run.program.layout.unit[draws.shape[1] :]
     # Few draws of the shared values are repeated, which leaves their quantiles as they are.
-    limits = [_limits(report(for_limits).repeat(-(-1000 // len(draws)), 1))]
-    own = report(torch.cat([draws[: len(effects)], effects], 1))[:, shared.shape[1] :] if effects.numel() else None
-    parts = [shared] if own is None else [shared, own]
-    lower, upper = torch.cat(limits + [_limits(part) for part in parts[1:]], 1)
-    mean, sd = torch.cat([part.mean(0) for part in parts]), torch.cat([part.std(0, correction=0) for part in parts])
-    return {"estimate": mean, "sd": sd, "lower": lower, "upper": upper}
+    lower, upper = torch.cat([_limits(for_limits.repeat(-(-1000 // len(draws)), 1)), _limits(own)], 1)
+    sds = [part.std(0, correction=0) for part in (reported, own) if part.numel()]
+    return {
+        "estimate": torch.cat([reported.mean(0), own.mean(0)]),
+        "sd": torch.cat(sds),
+        "lower": lower,
+        "upper": upper,
+    }
 
 
 def _expansions(run: Run, draws: Tensor, fitted: Fitted | None) -> tuple[Exact, Marginal, Marginal]:
@@ -62,7 +70,7 @@ def _expansions(run: Run, draws: Tensor, fitted: Fitted | None) -> tuple[Exact, 
     shared = draws[:, : len(run.program.layout.shared)]
     if fitted and (shared.mean(0) - fitted.plain.shared.centre).abs().le(1.5 * shared.std(0) + 1e-12).all():
         return fitted.exact, fitted.plain, fitted.corrected
-    mean = draws.mean(0)
+    mean = run.program.layout.consistent(draws.mean(0))
     if fitted and len(mean) < len(run.program.layout):
         mean = torch.cat([mean, fitted.plain.expansion.centre[len(mean) :]])
     exact = Exact.at(run, mean[None])
@@ -86,7 +94,8 @@ def summarise(run: Run, draws: Tensor, fitted: Fitted | None = None) -> Outcome:
     exact, plain, corrected = _expansions(run, draws, fitted)
     draws, effects = draws.tensor_split([len(layout)], 1)
     effects = effects[: _effect_draws(plain.levels)] if effects.numel() else draw_effects(run, corrected, draws)
-    numbers, metrics = _describe(run, draws, effects, draws), {}
+    reported = report_draws(run, draws)
+    numbers, metrics = _describe(run, draws, effects, reported, reported), {}
     if run.sampling:
         sandwich = Sandwich(exact, plain, Objective(layout, bayesian=True).precision(plain), floor=0.1)
         free = layout.free(draws)
@@ -94,14 +103,16 @@ def summarise(run: Run, draws: Tensor, fitted: Fitted | None = None) -> Outcome:
             # Such a guide is too narrow, so its own spread is nothing to rescale.
             free = free.mean(0) + balanced_draws(DRAWS // 2, run.generator, free[0]) @ sandwich.root.T
         mean, deviations = free.mean(0), sandwich.rescale(free - free.mean(0))
-        draws, naive = layout.values(mean + deviations), run.program.report(layout.values(free)).std(0)
-        effects = draw_effects(run, corrected, draws)
-        numbers = _describe(run, draws, effects, layout.values(mean + critical_value(run) / Z * deviations))
+        draws, naive = layout.values(mean + deviations), report_draws(run, layout.values(free)).std(0)
+        effects, reported = draw_effects(run, corrected, draws), report_draws(run, draws)
+        widened = report_draws(run, layout.values(mean + critical_value(run) / Z * deviations))
+        numbers = _describe(run, draws, effects, reported, widened)
         ratio = (numbers["sd"][: len(naive)] / naive) ** 2
         numbers["design_effect"] = torch.nn.functional.pad(ratio, (0, plain.levels), value=torch.nan)
         metrics = sandwich.metrics(run)
-    values = torch.cat([draws.mean(0), effects.mean(0)])
-    outcome = Outcome(values, _log_likelihood(exact, plain, draws.mean(0)), numbers, draws, effects, metrics)
+    mean = layout.consistent(draws.mean(0))
+    values = torch.cat([mean, effects.mean(0)])
+    outcome = Outcome(values, _log_likelihood(exact, plain, mean), numbers, draws, effects, reported, metrics)
     if not exact.likelihood.accurate and not Exact.at(run, values[None]).likelihood.accurate:
         outcome.problems.append("an item is so precise that no grid could integrate the trait")
     return outcome

@@ -119,12 +119,13 @@ def repair(
         free, state.free, state.height, state.gradient, counters = run.remember(state.free, play)
         state.step, state.gradients = float(counters[0]), int(counters[1])
         draws = aligned_values(free)
-        per_chain = float(draws_per_chain(draws.unflatten(0, (-1, chains))).min())
-        effective, mean = chains * per_chain, draws.mean(0)
+        sampled = run.program.layout.sampled[: draws.shape[1]]
+        per_chain = float(draws_per_chain(draws.unflatten(0, (-1, chains)))[sampled].min())
+        effective, mean = chains * per_chain, run.program.layout.consistent(draws.mean(0))
         on_round(mean, state.step, state.gradients - spent)
         cost = (state.gradients - spent) / iterations
         if before is not None:
-            drift = float(((mean - before[0]) / draws.std(0)).nan_to_num(0).abs().max())
+            drift = float(((mean - before[0]) / draws.std(0))[sampled].nan_to_num(0).abs().max())
             steady = drift < max(0.1, 4 * math.sqrt(1 / effective + 1 / before[1]))
             out_of_time = state.gradients + 1.5 * iterations * cost > max_gradients
             if out_of_time or (steady and per_chain >= 5 and effective >= wanted):

@@ -75,6 +75,7 @@ class Outcome:
     numbers : the summary's columns. A boundary has no `sd`.
     draws : (draws, shared values) from the posterior, or from the estimate's normal approximation.
     effects : (draws, random effects) that go with the first so many of `draws`.
+    reported : (draws, shared quantities): `draws` as the summary has them.
     problems : why the fit has not converged.
     encoder : the weights of the amortized guide, where it is the reported one.
     """
@@ -84,6 +85,7 @@ class Outcome:
     numbers: dict[str, Tensor]
     draws: Tensor
     effects: Tensor
+    reported: Tensor
     metrics: dict[str, float] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     encoder: dict[str, Tensor] = field(default_factory=dict)

@@ -52,7 +52,8 @@ class Trained:
 class _Trainer:
     def __init__(self, run: Run, start: Tensor) -> None:
         self.run, self.layout = run, run.program.layout
-        self.factor = factor_for(run.program.likelihood(start[None], run.rows))
+        # An encoder that is kept must fit the states on which it will score.
+        self.factor = factor_for(run.program.scoring_likelihood(start[None], run.rows))
         amortized = run.options.guide == "amortized"
         self.gaussian = TrainableGaussian.near(self.layout, start, run.rows.total, amortized)
         # An epoch is all rows if they are in one piece and few enough, and otherwise a fresh sample.
@@ -64,7 +65,11 @@ class _Trainer:
             if self.whole
             else min(len(run.rows), _REFINED_EPOCH if run.options.refine else LARGEST_SAMPLE)
         )
-        self.local = Encoder(self.factor, run.generator) if amortized else FactorTable(self.factor, epoch, start.device)
+        self.local = (
+            Encoder(self.factor, start, run.rows.preview, run.generator)
+            if amortized
+            else FactorTable(self.factor, epoch, start.device)
+        )
         self.encoder_weights = list(self.local.parameters()) if isinstance(self.local, Encoder) else []
         size = run.options.batch_size or min(max(512, epoch // _WINDOW), 8192)
         self.epoch, self.per_epoch = epoch, math.ceil(epoch / size)

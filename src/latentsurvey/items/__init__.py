@@ -9,17 +9,29 @@ from latentsurvey.items.base import Item
 from latentsurvey.items.binary import Binary
 from latentsurvey.items.continuous import Continuous
 from latentsurvey.items.nominal import Nominal
+from latentsurvey.items.ordinal import Ordinal
+from latentsurvey.items.partial_credit import PartialCredit
 from latentsurvey.settings import suggestion
 
-FAMILIES: dict[str, type[Item]] = {"binary": Binary, "continuous": Continuous, "nominal": Nominal}
+FAMILIES: dict[str, type[Item]] = {
+    "binary": Binary,
+    "ordinal": Ordinal,
+    "partial-credit": PartialCredit,
+    "nominal": Nominal,
+    "continuous": Continuous,
+}
 
 
 def _as_item(table: Any) -> Item:
     if isinstance(table, Item):
         return table
     family = table.get("family") if isinstance(table, Mapping) else None
-    if family not in FAMILIES:
-        hint = suggestion(family, FAMILIES) if isinstance(family, str) else ""
+    if not isinstance(family, str) or family not in FAMILIES:
+        hint = (
+            suggestion(family, FAMILIES)
+            if isinstance(family, str)
+            else " In Python, write ls.Binary(columns) or the like."
+        )
         raise ValueError(f"{table!r} needs a `family`, one of {', '.join(FAMILIES)}.{hint}")
     return FAMILIES[family](**table)
 

@@ -1,7 +1,9 @@
 """What a user says about an item, and what a response family has to supply."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
@@ -12,9 +14,10 @@ from latentsurvey.data.coding import ItemCoding, ItemRequest
 from latentsurvey.data.columns import Selection
 from latentsurvey.data.options import Labels
 from latentsurvey.kernels.mixture import one_hot
-from latentsurvey.kernels.quadrature import gauss_hermite
+from latentsurvey.kernels.quadrature import normal_average
+from latentsurvey.program.declarations import Declarations
+from latentsurvey.program.names import Name
 from latentsurvey.program.priors import Priors
-from latentsurvey.program.sites import Parameter
 from latentsurvey.settings import Settings
 
 Columns = Annotated[list[str], pydantic.BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
@@ -35,9 +38,20 @@ class Item(Settings):
         Priors for these items, which override the model's.
     random_effects
         Columns, such as an interviewer's id, whose levels each shift the linear predictor.
+    covariates
+        Columns that shift the linear predictor, with ``:`` for an interaction.
+
+    Notes
+    -----
+    A family is a formula in a linear predictor, `signal + offset`. The signal varies over latent states and the
+    offset over rows. They come apart so that a family can do most of its arithmetic before they broadcast.
+    Formulas are elementwise and standardised. Missing answers, counts and tables are handled outside, and
+    `answers` are always valid, as floats. `own` holds the family's parameters along axis -4.
     """
 
     scale: ClassVar[Literal["binary", "ordered", "nominal", "continuous"]]
+    # The keys of `Priors` that `declare` reads.
+    prior_keys: ClassVar[frozenset[str]] = frozenset({"threshold_sd"})
 
     columns: Selection
     family: str
@@ -45,6 +59,7 @@ class Item(Settings):
     missing: Labels | None = None
     priors: Priors = pydantic.Field(default_factory=Priors)
     random_effects: Columns = pydantic.Field(default_factory=list)
+    covariates: Columns = pydantic.Field(default_factory=list)
 
     def __init__(self, columns: Selection | None = None, **settings: Any) -> None:
         super().__init__(**settings, **({} if columns is None else {"columns": columns}))
@@ -52,43 +67,39 @@ class Item(Settings):
     def request(self, name: str) -> ItemRequest:
         return ItemRequest(name, self.scale, self.categories, self.missing)
 
-
-class Family(Item):
-    """An item whose answers depend on a linear predictor, `signal + offset`.
-
-    The signal varies over latent states and the offset, the sum of random effects, over rows. They come
-    apart so that a family can do most of its arithmetic before they broadcast against each other.
-
-    `own` holds the family's own parameters. Formulas are elementwise and standardised. Missing answers, counts
-    and tables are handled outside, and `answers` are always valid, as floats.
-    """
-
-    # The keys of `Priors` that `parameters` reads.
-    prior_keys: ClassVar[frozenset[str]]
+    def slope_categories(self, item: ItemCoding) -> Sequence[str | None]:
+        """The categories that have a discrimination of their own. With several, the signal has an axis -4 for them."""
+        return [None]
 
     @abstractmethod
-    def parameters(self, item: ItemCoding, priors: Priors) -> list[Parameter]:
-        """The item's own parameters."""
+    def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
+        """Declare the item's own parameters, and return their names."""
+
+    def indicators(self, answers: Tensor, size: int) -> Tensor:
+        """(slope categories, rows): the numbers whose correlation with the trait `start` needs, NaN for no answer."""
+        return answers[None]
 
     @abstractmethod
-    def start(self, shares: Tensor, correlation: float) -> tuple[float, list[float]]:
-        """A discrimination and own parameters, from the shares of the categories and the item-trait correlation."""
+    def start(self, shares: Sequence[float], correlations: Sequence[float]) -> tuple[list[float], list[float]]:
+        """Discriminations and own parameters, from the categories' shares and the indicators' correlations."""
+
+    def pick(self, places: Tensor, answers: Tensor) -> Tensor:
+        """Of the own parameters' `places` (own, items, 1), those that `log_prob` needs at each answer."""
+        return places
 
     @abstractmethod
-    def log_prob(self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor) -> Tensor: ...
+    def log_prob(self, own: Tensor, signal: Tensor, offset: Tensor, answers: Tensor, size: int) -> Tensor:
+        """For items with `size` categories."""
 
     @abstractmethod
-    def draw(self, own: Sequence[Tensor], predictor: Tensor, uniform: Tensor) -> Tensor:
-        """The answers at these quantiles."""
+    def draw(self, own: Tensor, predictor: Tensor, uniform: Tensor) -> Tensor:
+        """The answers at these quantiles. `own` is whole, and has no leading axes."""
 
     def log_prob_spread(
-        self, own: Sequence[Tensor], signal: Tensor, offset: Tensor, variance: Tensor, answers: Tensor
+        self, own: Tensor, signal: Tensor, offset: Tensor, answers: Tensor, size: int, variance: Tensor
     ) -> Tensor:
         """`log_prob` averaged over a normal offset, for a row whose random effect is its own."""
-        # The tiny term keeps the gradient of the root finite where nothing is unknown.
-        sd = (variance + 1e-20).sqrt()
-        rule = zip(*gauss_hermite(15, signal.dtype, signal.device), strict=True)
-        return torch.stack([self.log_prob(own, signal, offset + sd * x, answers) + w for x, w in rule]).logsumexp(0)
+        return normal_average(lambda shift: self.log_prob(own, signal, offset + shift, answers, size), variance)
 
     def knots(self, item: ItemCoding) -> list[float]:
         """Answers at which `log_prob` determines its value at all others."""
@@ -97,3 +108,27 @@ class Family(Item):
     def write_features(self, answers: Tensor, out: Tensor) -> None:
         """Fill `out` (items, knots, rows) with each knot's weight in an answer, and zeros for no answer."""
         one_hot(answers, out)
+
+
+def ogive_start(shares: Sequence[float], correlation: float) -> tuple[float, list[float]]:
+    """A slope and cumulative thresholds on the logit scale, through the polyserial correlation."""
+    normal = NormalDist()
+    cuts = [normal.inv_cdf(sum(shares[:size])) for size in range(1, len(shares))]
+    mean = sum(code * share for code, share in enumerate(shares))
+    sd = math.sqrt(sum((code - mean) ** 2 * share for code, share in enumerate(shares)))
+    loading = max(-0.85, min(0.85, correlation * sd / sum(map(normal.pdf, cuts))))
+    # 1.7 turns probits into logits.
+    stretch = 1.7 / math.sqrt(1 - loading**2)
+    return stretch * loading, [stretch * cut for cut in cuts]
+
+
+def log_softmax_at(logits: Tensor, answers: Tensor) -> Tensor:
+    """The log-probability of `answers`, given the logits along axis -4 of each category but the first against it."""
+    logits = torch.nn.functional.pad(logits, (0, 0, 0, 0, 0, 0, 1, 0))
+    chosen = answers == torch.arange(logits.shape[-4], device=answers.device).view(-1, 1, 1, 1)
+    return (logits * chosen).sum(-4) - logits.logsumexp(-4)
+
+
+def softmax_quantile(logits: Tensor, uniform: Tensor) -> Tensor:
+    """The category at a quantile, for logits as in `log_softmax_at`."""
+    return (torch.nn.functional.pad(logits, (0, 0, 0, 0, 0, 0, 1, 0)).softmax(-4).cumsum(-4)[:-1] < uniform).sum(-4)

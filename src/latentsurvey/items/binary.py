@@ -1,22 +1,24 @@
 """Right-or-wrong items."""
 
-import math
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from latentsurvey.data.coding import ItemCoding
-from latentsurvey.items.base import Family
+from latentsurvey.items.base import Item, ogive_start
+from latentsurvey.program.declarations import Declarations
 from latentsurvey.program.names import Name
 from latentsurvey.program.priors import Priors
 from latentsurvey.program.sites import Parameter
 
 
-class Binary(Family):
+class Binary(Item):
     """Items with two answers: logit P(second answer) = discrimination · trait − threshold.
+
+    With `guessing`, P = guessing + (1 − guessing) · that probability, under a Beta(2, 8) prior.
 
     Examples
     --------
@@ -25,25 +27,33 @@ class Binary(Family):
     """
 
     scale = "binary"
-    prior_keys = frozenset({"threshold_sd"})
 
     family: Literal["binary"] = "binary"
+    guessing: bool = False
 
-    def parameters(self, item: ItemCoding, priors: Priors) -> list[Parameter]:
-        return [Parameter(Name.of("threshold", item=item.name), priors.threshold_sd or 5.0)]
+    def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
+        name = Name.of("threshold", item=item.name, group=group)
+        declared.add([Parameter(name, priors.threshold_sd or 5.0)])
+        if not self.guessing:
+            return [name]
+        chances = [name.called("guessing"), name.called("_knowing")]
+        declared.add_probabilities(chances, [2.0, 8.0])
+        return [name, *chances]
 
-    def start(self, shares: Tensor, correlation: float) -> tuple[float, list[float]]:
-        # The normal-ogive model through the biserial correlation; 1.7 turns probits into logits.
-        share, normal = float(shares[0]), NormalDist()
-        cut = normal.inv_cdf(share)
-        loading = max(-0.85, min(0.85, correlation * math.sqrt(share * (1 - share)) / normal.pdf(cut)))
-        stretch = 1.7 / math.sqrt(1 - loading**2)
-        return stretch * loading, [stretch * cut]
+    def start(self, shares: Sequence[float], correlations: Sequence[float]) -> tuple[list[float], list[float]]:
+        guess = min(0.15, shares[1] / 2) * self.guessing
+        slope, cuts = ogive_start([shares[0] / (1 - guess), (shares[1] - guess) / (1 - guess)], correlations[0])
+        return [slope], [*cuts, *[guess, 1 - guess] * self.guessing]
 
-    def log_prob(self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor) -> Tensor:
-        (threshold,) = own
+    def log_prob(self, own: Tensor, signal: Tensor, offset: Tensor, answers: Tensor, size: int) -> Tensor:
+        threshold, *chances = own.unbind(-4)
         sign = 2 * answers - 1
-        return torch.nn.functional.logsigmoid(torch.addcmul((offset - threshold) * sign, signal, sign))
+        known = logsigmoid(torch.addcmul((offset - threshold) * sign, signal, sign))
+        if not chances:
+            return known
+        known = known + chances[1].log()
+        return torch.lerp(known, (known.exp() + chances[0]).log(), answers)
 
-    def draw(self, own: Sequence[Tensor], predictor: Tensor, uniform: Tensor) -> Tensor:
-        return predictor + uniform.logit() > own[0]
+    def draw(self, own: Tensor, predictor: Tensor, uniform: Tensor) -> Tensor:
+        threshold, *chances = own
+        return uniform > (threshold - predictor).sigmoid() * (chances[1] if chances else 1)

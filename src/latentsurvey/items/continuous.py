@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from latentsurvey.data.coding import ItemCoding
-from latentsurvey.items.base import Family
+from latentsurvey.items.base import Item
+from latentsurvey.program.declarations import Declarations
 from latentsurvey.program.names import Name
 from latentsurvey.program.priors import Priors
 from latentsurvey.program.sites import Parameter
@@ -19,7 +20,7 @@ def _normal(residual: Tensor, signal: Tensor, sd: Tensor) -> Tensor:
     return torch.addcmul(-sd.log() - 0.5 * math.log(2 * math.pi), z, z, value=-0.5)
 
 
-class Continuous(Family):
+class Continuous(Item):
     """Items whose answer is Normal(intercept + discrimination · trait, residual_sd).
 
     Examples
@@ -34,34 +35,31 @@ class Continuous(Family):
     family: Literal["continuous"] = "continuous"
     categories: None = None
 
-    def parameters(self, item: ItemCoding, priors: Priors) -> list[Parameter]:
+    def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
+        intercept = Name.of("intercept", item=item.name, group=group)
+        residual = intercept.called("residual_sd")
         centre = item.mean if priors.intercept_mean is None else priors.intercept_mean
-        return [
-            Parameter(
-                Name.of("intercept", item=item.name),
-                priors.intercept_sd or item.sd,
-                centre,
-                item.mean,
-                item.sd,
-            ),
-            Parameter(Name.of("residual_sd", item=item.name), priors.residual_scale or 5 * item.sd, unit=item.sd),
-        ]
+        declared.add(
+            [Parameter(intercept, priors.intercept_sd or item.sd, prior_mean=centre, origin=item.mean, unit=item.sd)]
+        )
+        declared.add([Parameter(residual, priors.residual_scale or 5 * item.sd, "residual", unit=item.sd)])
+        return [intercept, residual]
 
-    def start(self, shares: Tensor, correlation: float) -> tuple[float, list[float]]:
-        loading = max(-0.9, min(0.9, correlation))
-        return loading, [0.0, math.sqrt(1 - loading**2)]
+    def start(self, shares: Sequence[float], correlations: Sequence[float]) -> tuple[list[float], list[float]]:
+        loading = max(-0.9, min(0.9, correlations[0]))
+        return [loading], [0.0, math.sqrt(1 - loading**2)]
 
-    def log_prob(self, own: Sequence[Tensor], signal: Tensor, offset: Tensor | float, answers: Tensor) -> Tensor:
-        intercept, sd = own
+    def log_prob(self, own: Tensor, signal: Tensor, offset: Tensor, answers: Tensor, size: int) -> Tensor:
+        intercept, sd = own.unbind(-4)
         return _normal(answers - intercept - offset, signal, sd)
 
     def log_prob_spread(
-        self, own: Sequence[Tensor], signal: Tensor, offset: Tensor, variance: Tensor, answers: Tensor
+        self, own: Tensor, signal: Tensor, offset: Tensor, answers: Tensor, size: int, variance: Tensor
     ) -> Tensor:
-        intercept, sd = own
+        intercept, sd = own.unbind(-4)
         return _normal(answers - intercept - offset, signal, (sd**2 + variance).sqrt())
 
-    def draw(self, own: Sequence[Tensor], predictor: Tensor, uniform: Tensor) -> Tensor:
+    def draw(self, own: Tensor, predictor: Tensor, uniform: Tensor) -> Tensor:
         intercept, sd = own
         return intercept + predictor + sd * torch.special.ndtri(uniform)
 

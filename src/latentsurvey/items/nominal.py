@@ -1,12 +1,25 @@
 """Unordered answers."""
 
+import math
+from collections.abc import Sequence
 from typing import Literal
 
-from latentsurvey.items.base import Item
+import torch
+from torch import Tensor
+
+from latentsurvey.data.coding import ItemCoding
+from latentsurvey.items.base import Item, log_softmax_at, softmax_quantile
+from latentsurvey.program.declarations import Declarations
+from latentsurvey.program.names import Name
+from latentsurvey.program.priors import Priors
+from latentsurvey.program.sites import Parameter
 
 
 class Nominal(Item):
-    """Items whose categories have no order. Each latent class has its own probability of each.
+    """Items whose categories have no order.
+
+    Under a trait this is Bock's model: log P(c) ÷ P(first) = discrimination[c] · trait + intercept[c]. Under
+    classes, each class has its own probability of each category.
 
     Examples
     --------
@@ -17,3 +30,28 @@ class Nominal(Item):
     scale = "nominal"
 
     family: Literal["nominal"] = "nominal"
+
+    def slope_categories(self, item: ItemCoding) -> Sequence[str | None]:
+        return item.labels[1:]
+
+    def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
+        names = [Name.of("intercept", item=item.name, category=label, group=group) for label in item.labels[1:]]
+        declared.add(Parameter(name, priors.threshold_sd or 5.0) for name in names)
+        return names
+
+    def indicators(self, answers: Tensor, size: int) -> Tensor:
+        return (answers == torch.arange(size)[:, None]) + 0 * answers
+
+    def start(self, shares: Sequence[float], correlations: Sequence[float]) -> tuple[list[float], list[float]]:
+        # The mean trait of those who chose each category.
+        means = [
+            max(-1.5, min(1.5, r * math.sqrt((1 - share) / share)))
+            for r, share in zip(correlations, shares, strict=True)
+        ]
+        return [mean - means[0] for mean in means[1:]], [math.log(share / shares[0]) for share in shares[1:]]
+
+    def log_prob(self, own: Tensor, signal: Tensor, offset: Tensor, answers: Tensor, size: int) -> Tensor:
+        return log_softmax_at(own + (signal if size > 2 else signal.unsqueeze(-4)) + offset.unsqueeze(-4), answers)
+
+    def draw(self, own: Tensor, predictor: Tensor, uniform: Tensor) -> Tensor:
+        return softmax_quantile(own + predictor, uniform)

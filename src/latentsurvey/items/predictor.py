@@ -1,106 +1,107 @@
-"""The term of items that depend on a trait and on random effects through a linear predictor."""
+"""The term of items whose family is a formula in a linear predictor."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import Rows
-from latentsurvey.items.base import Family
-from latentsurvey.program.terms import Term
-
-
-@dataclass(frozen=True)
-class RandomEffect:
-    """A row of `Rows.factors`, and for each item the positions of its SD and of its first level's effect."""
-
-    factor: int
-    sd: Tensor
-    first: Tensor
+from latentsurvey.items.base import Item
+from latentsurvey.items.sources import Shift, Shifts, Source
+from latentsurvey.program.terms import Chosen, Input, Term, at_chosen
 
 
 @dataclass(frozen=True, eq=False)
 class PredictorTerm(Term):
-    """Items of one family with the same random effects.
+    """Items of one family and size that measure the same coordinates, with the same shifts.
 
     Attributes
     ----------
-    columns : (items,) rows of `Rows.codes` or `Rows.values`.
-    own : (1 + own parameters, items) positions of the discrimination and the family's parameters.
-    strangers : whether some rows have no known level, so that their effects must be integrated out.
+    own : (own parameters, items) positions.
+    slopes : (slope categories × coordinates, items) positions.
+    locations : (classes, items) positions of each class's shift. A trait model has no classes.
     """
 
-    family: Family
-    columns: Tensor
-    own: Tensor
+    family: Item
+    source: Source
     knot_answers: Tensor
-    random_effects: Sequence[RandomEffect]
-    strangers: bool = False
+    own: Tensor
+    coordinates: Sequence[int]
+    slopes: Tensor
+    locations: Tensor
+    shifts: Shifts
 
     @property
     def items(self) -> int:
-        return len(self.columns)
+        return self.own.shape[1]
 
     @property
     def knots(self) -> int:
-        return len(self.knot_answers)
+        return 0 if self.shifts else len(self.knot_answers)
 
     @property
-    def effects(self) -> int:
-        return len(self.random_effects)
+    def dimensions(self) -> Sequence[int]:
+        return self.coordinates
 
-    def _store(self, rows: Rows) -> Tensor:
-        return rows.values if self.family.scale == "continuous" else rows.codes
+    @property
+    def sources(self) -> list[Source]:
+        return [self.source]
 
-    def positions(self, rows: Rows | None) -> list[Tensor]:
-        positions = list(self.own[:, None, :, None])
-        if rows is not None:
-            positions += [effect.sd[None, :, None] for effect in self.random_effects if self.strangers]
-            positions += [e.first[None, :, None] + rows.factors[e.factor].clamp_min(0) for e in self.random_effects]
-        return positions
+    def meeting(self, unknown: Sequence[bool]) -> "PredictorTerm":
+        return replace(self, shifts=self.shifts.meeting(unknown))
 
-    def _offset(self, parameters: Sequence[Tensor], rows: Rows) -> tuple[Tensor, Tensor | None]:
-        """The sum of the known effects, and the variance of the sum of the unknown ones."""
-        effects = parameters[-self.effects :]
-        if not self.strangers:
-            return sum(effects[1:], effects[0]), None
-        known = [rows.factors[effect.factor] >= 0 for effect in self.random_effects]
-        sds = parameters[len(self.own) : -self.effects]
-        offset = torch.stack([effect * seen for effect, seen in zip(effects, known, strict=True)])
-        variance = torch.stack([sd**2 * ~seen for sd, seen in zip(sds, known, strict=True)])
-        return offset.sum(0), variance.sum(0)
-
-    def offsets(self, values: Tensor, rows: Rows) -> Tensor:
-        return self._offset(self.gather(values, rows), rows)[0][0]
-
-    def log_prob(self, parameters: Sequence[Tensor], states: Tensor, rows: Rows | None) -> Tensor:
-        slope, *own = parameters[: len(self.own)]
-        signal = slope * states
+    def _answers(self, rows: Rows | None) -> tuple[Tensor, Tensor | None]:
+        """Valid answers throughout, and where they are real."""
         if rows is None:
-            return self.family.log_prob(own, signal, 0.0, self.knot_answers.to(slope.dtype))
-        stored = self._store(rows).index_select(0, self.columns)
-        answered = ~stored.isnan() if stored.is_floating_point() else stored >= 0
-        answers = stored.where(answered, 0).to(slope.dtype)
-        offset, variance = self._offset(parameters, rows) if self.effects else (slope.new_zeros(()), None)
-        if variance is None:
-            log_prob = self.family.log_prob(own, signal, offset, answers)
+            return self.knot_answers[None], None
+        stored = self.source.answers(rows)
+        given = self.source.given(stored)
+        return stored.where(given, 0), given
+
+    def _inputs(self, own: Tensor, rows: Rows | None) -> list[Input]:
+        parts = [own[:, None], self.slopes[:, None, :, None], self.locations[None, :, :, None]]
+        return [*(Input.of(part) for part in parts if part.numel()), *self.shifts.inputs(rows)]
+
+    def inputs(self, rows: Rows | None) -> list[Input]:
+        return self._inputs(self.family.pick(self.own[..., None], self._answers(rows)[0]), rows)
+
+    def _signal(self, inputs: list[Tensor], points: Tensor) -> Tensor:
+        """Use up the slopes and locations from the front of `inputs`."""
+        parts = []
+        if self.coordinates:
+            slopes = inputs.pop(0).unflatten(-4, (-1, len(self.coordinates)))
+            parts += [slopes.select(-4, at) * points.narrow(-4, axis, 1) for at, axis in enumerate(self.coordinates)]
+        if self.locations.numel():
+            parts.append(inputs.pop(0))
+        return sum(parts[1:], parts[0]).squeeze(-4)
+
+    @staticmethod
+    def _offset(shift: Shift, like: Tensor) -> Tensor:
+        offset = like.new_zeros(1, 1, 1) if shift.effects is None else shift.effects
+        return offset if shift.covariates is None else offset + shift.covariates.squeeze(-4)
+
+    def log_prob(self, inputs: Sequence[Tensor], points: Tensor, rows: Rows | None) -> Tensor:
+        own, *rest = inputs
+        signal, shift = self._signal(rest, points), self.shifts.take(rest, rows)
+        answers, given = self._answers(rows)
+        arguments = own, signal, self._offset(shift, own), answers.to(own.dtype), len(self.knot_answers)
+        if shift.variance is None:
+            log_prob = self.family.log_prob(*arguments)
         else:
-            log_prob = self.family.log_prob_spread(own, signal, offset, variance, answers)
-        return log_prob * answered.to(slope.dtype)
+            log_prob = self.family.log_prob_spread(*arguments, shift.variance)
+        return log_prob if given is None else log_prob * given.to(own.dtype)
 
     def write_features(self, rows: Rows, out: Tensor) -> None:
-        self.family.write_features(self._store(rows).index_select(0, self.columns), out)
+        self.family.write_features(self.source.answers(rows), out)
 
-    def write_answers(self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None) -> None:
-        parameters = self.gather(values, out)
-        slope, *own = parameters[: len(self.own)]
-        uniform = torch.rand((2, 1, self.items, len(out)), generator=generator, dtype=values.dtype).to(values.device)
-        predictor = slope * states
-        if self.effects:
-            offset, variance = self._offset(parameters, out)
-            predictor = predictor + offset
-            if variance is not None:
-                predictor = predictor + variance.sqrt() * torch.special.ndtri(uniform[1])
-        store = self._store(out)
-        store[self.columns] = self.family.draw(own, predictor, uniform[0])[0].to(store.dtype)
+    def describe(self, values: Tensor, rows: Rows) -> Tensor:
+        features = values.new_empty(self.items, len(self.knot_answers), len(rows))
+        self.write_features(rows, features)
+        return self.shifts.describe(features, values, rows)
+
+    def write_answers(self, values: Tensor, chosen: Chosen, out: Rows, generator: torch.Generator | None) -> None:
+        own, *rest = at_chosen(self._inputs(self.own[..., None], out), values, chosen)
+        signal, shift = self._signal(rest, chosen.points[:, None, None]), self.shifts.take(rest, out).drawn(generator)
+        uniform = torch.rand((1, self.items, len(out)), generator=generator, dtype=values.dtype).to(values.device)
+        self.source.fill(out, self.family.draw(own, signal + self._offset(shift, own), uniform)[0])

@@ -1,26 +1,24 @@
-"""The terms of a latent class model, whose parameters are the probabilities themselves."""
+"""The terms of categorical items in a class model, whose parameters are the probabilities themselves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import Rows
+from latentsurvey.items.sources import Shift, Shifts, Source
 from latentsurvey.kernels.mixture import draw_index, one_hot
-from latentsurvey.program.terms import Term
-
-
-def group_of(rows: Rows) -> Tensor:
-    """Each row's group. Without groups, all rows are in group 0."""
-    return rows.factors[0] if len(rows.factors) else rows.factors.new_zeros(len(rows))
+from latentsurvey.kernels.quadrature import normal_average
+from latentsurvey.program.terms import Chosen, Input, Term, at_chosen
 
 
 @dataclass(frozen=True, eq=False)
-class ProbabilityTerm(Term):
-    """A table of probabilities, found at `places` (classes, items, knots) in the values."""
+class ResponseTerm(Term):
+    """log P(answer | class), found at `places` (classes, items, categories) in the values."""
 
     places: Tensor
+    source: Source
 
     @property
     def items(self) -> int:
@@ -30,40 +28,140 @@ class ProbabilityTerm(Term):
     def knots(self) -> int:
         return self.places.shape[2]
 
-    def positions(self, rows: Rows | None) -> list[Tensor]:
-        return [self.places]
+    def meeting(self, unknown: Sequence[bool]) -> "ResponseTerm":
+        return self
 
-    def log_prob(self, parameters: Sequence[Tensor], states: Tensor, rows: Rows | None) -> Tensor:
-        return parameters[0].log()
+    def inputs(self, rows: Rows | None) -> list[Input]:
+        return [Input.of(self.places[None])]
 
-
-class PrevalenceTerm(ProbabilityTerm):
-    """log P(class | group): one item, whose answer is the row's group."""
+    def log_prob(self, inputs: Sequence[Tensor], points: Tensor, rows: Rows | None) -> Tensor:
+        return inputs[0].squeeze(-4).log()
 
     def write_features(self, rows: Rows, out: Tensor) -> None:
-        one_hot(group_of(rows)[None], out)
+        one_hot(self.source.answers(rows), out)
 
-    def write_answers(self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None) -> None:
-        """Groups are given, not drawn."""
+    def write_answers(self, values: Tensor, chosen: Chosen, out: Rows, generator: torch.Generator | None) -> None:
+        (probabilities,) = at_chosen([Input.of(self.places.permute(2, 0, 1)[..., None])], values, chosen)
+        self.source.fill(out, draw_index(probabilities[:, 0].expand(-1, -1, len(out)).movedim(0, -1).log(), generator))
 
 
 @dataclass(frozen=True, eq=False)
-class ResponseTerm(ProbabilityTerm):
-    """log P(answer | class) for items with the same number of categories.
+class Member:
+    """One of the items of each joint table.
 
-    Under separate measurement an item counts once for each group, and `groups` says which.
+    Attributes
+    ----------
+    categories : (cells,) its answer in each cell.
+    scores : (cells, 1, tables, 1): 1 where that is the answer that heterogeneity and random effects favour.
+    loadings : (tables,) positions, or none.
     """
 
-    columns: Tensor
-    groups: Tensor | None
+    source: Source
+    size: int
+    categories: Tensor
+    scores: Tensor
+    loadings: Tensor
+    shifts: Shifts
+
+
+@dataclass(frozen=True, eq=False)
+class JointTerm(Term):
+    """Tables of one or more items' joint answers, at `places` (cells, classes, tables), tilted in each row.
+
+    A cell's log-odds move by the class's covariates, and by its items' scores times their loadings and random
+    effects. A missing answer is summed over. With `probit`, a binary item's probit moves instead.
+    """
+
+    places: Tensor
+    members: Sequence[Member]
+    probit: bool
+
+    @property
+    def items(self) -> int:
+        return self.places.shape[2]
+
+    @property
+    def knots(self) -> int:
+        return len(self.places) if len(self.members) == 1 and not self.members[0].shifts else 0
+
+    @property
+    def sources(self) -> list[Source]:
+        return [member.source for member in self.members]
+
+    def meeting(self, unknown: Sequence[bool]) -> "JointTerm":
+        return replace(
+            self, members=[replace(member, shifts=member.shifts.meeting(unknown)) for member in self.members]
+        )
+
+    def inputs(self, rows: Rows | None) -> list[Input]:
+        inputs = [Input.of(self.places[..., None])]
+        for member in self.members:
+            inputs += [Input.of(member.loadings[None, None, :, None])] * bool(len(member.loadings))
+            inputs += member.shifts.inputs(rows)
+        return inputs
+
+    def _parts(self, inputs: Sequence[Tensor], points: Tensor, rows: Rows | None) -> tuple[Tensor, Tensor, list[Shift]]:
+        """The cells' probabilities, their tilt apart from random effects, and each member's shift."""
+        base, *rest = inputs
+        tilt, shifts = base.new_zeros(len(self.places), 1, 1, 1), []
+        for member in self.members:
+            if len(member.loadings):
+                tilt = tilt + member.scores.to(base.dtype) * rest.pop(0) * points.narrow(-4, 1, 1)
+            shifts.append(shift := member.shifts.take(rest, rows))
+            if shift.covariates is not None:
+                tilt = tilt + torch.nn.functional.pad(shift.covariates, (0, 0, 0, 0, 0, 0, 1, 0)).index_select(
+                    -4, member.categories
+                )
+        return base, tilt, shifts
+
+    def _logits(self, base: Tensor, tilt: Tensor, effects: Sequence[Tensor | None]) -> Tensor:
+        for member, effect in zip(self.members, effects, strict=True):
+            if effect is not None:
+                tilt = tilt + member.scores.to(base.dtype) * effect.unsqueeze(-4)
+        if not self.probit:
+            return base.log() + tilt
+        # Each side's quantile is precise only where its probability is small.
+        no, yes = torch.special.ndtri(base.clamp_max(0.6)).unbind(-4)
+        probit = torch.where(yes < no, yes, -no) + tilt.select(-4, 1) - tilt.select(-4, 0)
+        return torch.special.log_ndtr(torch.stack([-probit, probit], -4))
+
+    def _excluded(self, rows: Rows | None, like: Tensor) -> Tensor:
+        """(cells, 1, tables, rows): far below zero for the cells that contradict a row's answers."""
+        possible = torch.ones((), dtype=torch.bool, device=like.device)
+        for member in self.members:
+            answers = member.categories[None] if rows is None else member.source.answers(rows)
+            possible = possible & ((answers == member.categories.view(-1, 1, 1, 1)) | (answers < 0))
+        return (possible.to(like.dtype) - 1) * 1e4
+
+    def log_prob(self, inputs: Sequence[Tensor], points: Tensor, rows: Rows | None) -> Tensor:
+        base, tilt, shifts = self._parts(inputs, points, rows)
+        excluded = self._excluded(rows, base)
+
+        def shifted(unknown: Tensor | float) -> Tensor:
+            effects = [None if shift.effects is None else shift.effects + unknown for shift in shifts]
+            logits = self._logits(base, tilt, effects)
+            return (logits + excluded).logsumexp(-4) - logits.logsumexp(-4)
+
+        # No more than one member has random effects.
+        variance = next((shift.variance for shift in shifts if shift.variance is not None), None)
+        return shifted(0.0) if variance is None else normal_average(shifted, variance)
 
     def write_features(self, rows: Rows, out: Tensor) -> None:
-        codes = rows.codes.index_select(0, self.columns)
-        one_hot(codes if self.groups is None else codes.where(group_of(rows) == self.groups[:, None], -1), out)
+        one_hot(self.members[0].source.answers(rows), out)
 
-    def write_answers(self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None) -> None:
-        for item, column in enumerate(self.columns):
-            drawn = draw_index(values[self.places[:, item]].log()[states], generator).to(torch.int8)
-            if self.groups is not None:
-                drawn = drawn.where(group_of(out) == self.groups[item], out.codes[column])
-            out.codes[column] = drawn
+    def describe(self, values: Tensor, rows: Rows) -> Tensor:
+        parts = []
+        for member in self.members:
+            features = values.new_empty(self.items, member.size, len(rows))
+            one_hot(member.source.answers(rows), features)
+            parts.append(member.shifts.describe(features, values, rows))
+        return torch.cat(parts)
+
+    def write_answers(self, values: Tensor, chosen: Chosen, out: Rows, generator: torch.Generator | None) -> None:
+        base, tilt, shifts = self._parts(at_chosen(self.inputs(out), values, chosen), chosen.points[:, None, None], out)
+        logits = self._logits(base, tilt, [shift.drawn(generator).effects for shift in shifts]) + self._excluded(
+            out, base
+        )
+        cell = draw_index(logits[:, 0].movedim(0, -1), generator)
+        for member in self.members:
+            member.source.fill(out, member.categories[cell])

@@ -1,7 +1,7 @@
 """Sums over latent states. States run along the second-last axis and rows along the last."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def exponentiate_(log_joint: Tensor) -> tuple[Tensor, Tensor]:
     return (total.log() + top).squeeze(-2), total
 
 
-def contrasts(posterior: Tensor, nodes: Tensor, degree: int) -> Iterator[Tensor]:
+def polynomial_contrasts(posterior: Tensor, nodes: Tensor, degree: int) -> Iterator[Tensor]:
     """Yield weights v_1 … v_degree such that Cov(f, g) ≈ Σ_m (v_m · f)(v_m · g) in each row's posterior.
 
     They are the posterior times its own orthonormal polynomials, so the sum is exact for polynomials of
@@ -34,12 +34,38 @@ def contrasts(posterior: Tensor, nodes: Tensor, degree: int) -> Iterator[Tensor]
     before, current = torch.zeros_like(posterior), torch.ones_like(posterior)
     weights, norm = posterior, posterior.new_zeros(())
     for _ in range(degree):
-        raised = nodes[:, None] * current
+        raised = nodes * current
         raised = raised - (weights * raised).sum(0) * current - norm * before
         weights = posterior * raised
         norm = (weights * raised).sum(0).sqrt_().clamp_min_(1e-6)
         before, current, weights = current, raised / norm, weights.div_(norm)
         yield weights
+
+
+def projected_contrasts(posterior: Tensor, basis: Iterable[Tensor], random: bool) -> Iterator[Tensor]:
+    """Like `polynomial_contrasts`, but exact for the span of any functions (states, 1 or rows).
+
+    With `random`, two more make the sum an unbiased estimate for all other functions too.
+    """
+    root = posterior.sqrt()
+    found = [root]
+
+    def remainder(vector: Tensor) -> Tensor:
+        for unit in found:
+            vector = torch.addcmul(vector, unit, (unit * vector).sum(0), value=-1)
+        return vector
+
+    for function in basis:
+        vector = root * function
+        size, vector = vector.square().sum(0), remainder(vector)
+        left = vector.square().sum(0)
+        # What is left of a function that the earlier ones span is rounding.
+        found.append(vector * left.rsqrt().where(left > 100 * torch.finfo(left.dtype).eps * size + 1e-30, 0))
+        yield found[-1] * root
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(2 * random):
+        signs = torch.randint(2, (len(root), 257), generator=generator).to(root) * 2 - 1
+        yield remainder(signs.repeat(1, root.shape[1] // 257 + 1)[:, : root.shape[1]]) * root / math.sqrt(2)
 
 
 def one_hot(codes: Tensor, out: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Rules for integrating against the standard normal distribution. Each returns nodes and log-weights."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -24,3 +25,11 @@ def gauss_hermite(size: int, dtype: torch.dtype, device: torch.device) -> tuple[
     nodes, weights = np.polynomial.hermite_e.hermegauss(size)
     log_weights = np.log(weights / weights.sum())
     return torch.tensor(nodes, dtype=dtype, device=device), torch.tensor(log_weights, dtype=dtype, device=device)
+
+
+def normal_average(log_prob: Callable[[Tensor], Tensor], variance: Tensor) -> Tensor:
+    """The log of the mean of exp(log_prob(shift)) over a normal shift with mean 0."""
+    # The tiny term keeps the gradient of the root finite where the variance is zero.
+    sd = (variance + 1e-20).sqrt()
+    rule = zip(*gauss_hermite(15, variance.dtype, variance.device), strict=True)
+    return torch.stack([log_prob(sd * node) + log_weight for node, log_weight in rule]).logsumexp(0)

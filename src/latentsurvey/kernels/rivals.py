@@ -1,22 +1,19 @@
-"""Telling apart the local maxima that several starts have reached."""
+"""Telling apart the local maxima that several starts have reached, by their rows' log-likelihoods."""
 
 from torch import Tensor
 
 
-def rivals(log_probs: Tensor, counts: Tensor, most: int, doubt: float) -> list[int]:
-    """The best of the points with row log-likelihoods `log_probs` (points, rows), and those that may yet beat it.
+def same_peak(higher: Tensor, lower: Tensor, counts: Tensor) -> Tensor:
+    """Below a peak, the sum of squared differences from it is about twice the shortfall. Between peaks it is far larger."""
+    return (higher - lower) ** 2 @ counts <= 4 * (higher - lower) @ counts + 1e-3 * counts.sum()
 
-    A rival is within `doubt` standard errors of the best, and on a peak of its own. Below a peak, the sum of
-    squared differences from it is about twice the shortfall; between peaks it is far larger.
-    """
-    totals = log_probs @ counts
-    order = totals.argsort(descending=True, stable=True).tolist()
-    kept = order[:1]
+
+def rivals(log_probs: Tensor, counts: Tensor, most: int, doubt: float) -> list[int]:
+    """The best of the points (points, rows), and those on other peaks that are within `doubt` standard errors of it."""
+    order = (log_probs @ counts).argsort(descending=True, stable=True).tolist()
+    gaps = log_probs[order[0]] - log_probs
+    close, kept = (gaps @ counts < doubt * (gaps**2 @ counts).sqrt()).tolist(), order[:1]
     for point in order[1:]:
-        shortfall = totals[kept] - totals[point]
-        distance = (log_probs[kept] - log_probs[point]) ** 2 @ counts
-        if shortfall[0] < doubt * distance[0].sqrt() and (distance > 4 * shortfall + 1e-3 * counts.sum()).all():
+        if len(kept) < most and close[point] and not same_peak(log_probs[kept], log_probs[point], counts).any():
             kept.append(point)
-            if len(kept) == most:
-                break
     return kept

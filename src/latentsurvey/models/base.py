@@ -5,33 +5,48 @@ import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 import pandas as pd
 import pydantic
 import torch
 
 from latentsurvey.analysis import simulation
-from latentsurvey.data.coding import ItemRequest
+from latentsurvey.data.coding import Coding, ItemRequest
 from latentsurvey.data.columns import Selection, select
 from latentsurvey.data.labels import Label
 from latentsurvey.data.options import DataOptions
+from latentsurvey.data.rows import Data
 from latentsurvey.design.spec import Design
 from latentsurvey.errors import InputError
 from latentsurvey.guides.pyro_guide import PyroGuide
 from latentsurvey.inference.options import FitOptions
 from latentsurvey.items import AnyItem
-from latentsurvey.items.base import Item
+from latentsurvey.items.base import Columns, Item
 from latentsurvey.items.binary import Binary
 from latentsurvey.models import given
+from latentsurvey.program.constraints import Constraints
+from latentsurvey.program.covariates import gaps, term_columns
+from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.nonresponse import Nonresponse, indicator_name
 from latentsurvey.program.priors import Priors
+from latentsurvey.program.program import Program, Tally
 from latentsurvey.program.pyro_model import PyroModel
 from latentsurvey.program.specification import Specification
 from latentsurvey.results.fit import Fit
 from latentsurvey.results.fitting import fit
 from latentsurvey.results.problem import Problem
 from latentsurvey.settings import split_settings
+from latentsurvey.structure import context
+from latentsurvey.structure.context import Common, Context
+
+
+def _as_dict(values: Any) -> Any:
+    return values.to_dict() if isinstance(values, pd.Series) else values
+
+
+def _as_list(names: Any) -> Any:
+    return [names] if isinstance(names, str) else names
 
 
 def _as_design(design: Design | Mapping[str, Any] | None) -> Design | None:
@@ -40,36 +55,133 @@ def _as_design(design: Design | Mapping[str, Any] | None) -> Design | None:
     return Design(**design) if isinstance(design, Mapping) else design
 
 
-class Model(Specification):
-    """A specification. It holds no data and no estimates, and fitting does not change it."""
+R = TypeVar("R", bound=Fit)
+
+
+class Model(Specification, Generic[R]):
+    """A specification. It holds no data and no estimates, and fitting does not change it.
+
+    Parameters
+    ----------
+    covariates
+        Columns that predict the latent variable, with ``:`` for an interaction.
+    groups
+        A column, such as the survey's year, whose groups each have their own distribution of the latent variable.
+    measurement
+        Whether the groups' item parameters are ``"shared"`` or ``"separate"``, or a list of the separate items.
+    fixed
+        Values for parameters, by their names in the summary. A name may stop early, or have ``*`` for an index.
+    equal
+        Lists of such names, each list one parameter. A name by itself ties all that it stands for.
+    priors
+        A table of prior settings, or `Priors`.
+    nonresponse
+        Items for which answering at all depends on the latent variable. Others are missing at random.
+    """
+
+    result_type: ClassVar[type[Fit]] = Fit
+    counts_answers: ClassVar[bool] = False
 
     kind: str
     items: list[AnyItem] = pydantic.Field(min_length=1)
+    covariates: Columns = pydantic.Field(default_factory=list)
+    groups: str | None = None
+    measurement: Literal["shared", "separate"] | list[str] = "shared"
+    fixed: Annotated[dict[str, float], pydantic.BeforeValidator(_as_dict)] = pydantic.Field(default_factory=dict)
+    equal: Annotated[list[Columns], pydantic.BeforeValidator(_as_list)] = pydantic.Field(default_factory=list)
     priors: Priors = pydantic.Field(default_factory=Priors)
     nonresponse: Selection = pydantic.Field(default_factory=list)
 
     def __init__(self, items: Any = None, **settings: Any) -> None:
         super().__init__(**settings, **({} if items is None else {"items": self._as_list(items)}))
 
+    @classmethod
+    def _as_list(cls, items: Any) -> Any:
+        return [items] if isinstance(items, Item | Mapping | str) else items
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.measurement != "shared" and self.groups is None:
+            raise ValueError("separate `measurement` needs `groups` to be separate in")
+        for names in (self.covariates, *(own for item in self.items for own in (item.random_effects, item.covariates))):
+            if len(set(names)) < len(names):
+                raise ValueError(f"{names} lists a column twice")
+        return self
+
     @staticmethod
-    def _as_list(items: Any) -> Any:
-        return [items] if isinstance(items, Item | Mapping) else items
+    def shift_priors(item: Item) -> list[str]:
+        return ["effect_scale"] * bool(item.random_effects) + ["coefficient_sd"] * bool(item.covariates)
 
     @abstractmethod
-    def implied_data(self, parameters: Mapping[str, float]) -> given.Implied:
+    def build(self, context: Context) -> Program: ...
+
+    @abstractmethod
+    def implied_data(self, parameters: given.Given) -> given.Implied:
         """The items, categories and levels that the names of given parameters imply."""
 
+    def implied_levels(self, parameters: given.Given, groups: Sequence[str]) -> dict[str, list[str]]:
+        effects = [(parts[1], ",".join(parts[2:])) for parts in parameters.indices("effect") if len(parts) > 2]
+        levels = {
+            name: list(dict.fromkeys(level for term, level in effects if term == name))
+            for name in self.factor_columns()
+        }
+        return levels | ({self.groups: list(dict.fromkeys(groups))} if self.groups else {})
+
+    def own_items(self, selection: Selection, header: Sequence[str], setting: str) -> list[str]:
+        """A setting's selection among the items of this resolved specification."""
+        columns = list(dict.fromkeys(select(selection, header)))
+        for column in (column for column in columns if column not in self.columns()):
+            raise InputError(f"`{setting}` names {column!r}, which is not one of the model's items.")
+        return columns
+
     def resolved(self, header: Sequence[str]) -> Self:
-        items = [item.model_copy(update={"columns": select(item.columns, header)}) for item in self.items]
-        model = self.model_copy(
-            update={"items": items, "nonresponse": list(dict.fromkeys(select(self.nonresponse, header)))}
-        )
-        for column in set(model.nonresponse) - set(model.columns()):
-            raise InputError(f"`nonresponse` names {column!r}, which is not one of the model's items.")
-        return model
+        def terms(names: Sequence[str]) -> list[str]:
+            # A range is several terms, and a name with colons is one.
+            return [
+                term
+                for name in names
+                for term in ([":".join(select(name.split(":"), header))] if ":" in name else select(name, header))
+            ]
+
+        items = [
+            item.model_copy(
+                update={
+                    "columns": select(item.columns, header),
+                    "covariates": terms(item.covariates),
+                    "random_effects": select(item.random_effects, header),
+                }
+            )
+            for item in self.items
+        ]
+        model = self.model_copy(update={"items": items})
+        update = {
+            "covariates": terms(self.covariates),
+            "groups": self.groups and select(self.groups, header)[0],
+            "measurement": self.measurement
+            if isinstance(self.measurement, str)
+            else model.own_items(self.measurement, header, "measurement"),
+            "nonresponse": model.own_items(self.nonresponse, header, "nonresponse"),
+        }
+        return model.model_copy(update=update)
 
     def requests(self) -> list[ItemRequest]:
         return [item.request(column) for item in self.items for column in item.columns]
+
+    def factor_columns(self) -> list[str]:
+        return list(
+            dict.fromkeys(
+                [*filter(None, [self.groups]), *(term for item in self.items for term in item.random_effects)]
+            )
+        )
+
+    def covariate_columns(self) -> list[str]:
+        return term_columns([*self.covariates, *(term for item in self.items for term in item.covariates)])
+
+    def required_columns(self) -> list[str]:
+        return list(dict.fromkeys([*filter(None, [self.groups]), *self.covariate_columns()]))
+
+    def other_columns(self) -> list[str]:
+        return list(dict.fromkeys([*self.factor_columns(), *self.covariate_columns()]))
 
     def nonresponse_columns(self) -> list[str]:
         return list(self.nonresponse)
@@ -79,6 +191,22 @@ class Model(Specification):
         indicators = {name: Binary(columns=name) for name in map(indicator_name, self.nonresponse)}
         return {column: item for item in self.items for column in item.columns} | indicators
 
+    def common(self) -> Common:
+        items = self.by_column()
+        separate = (
+            {"shared": [], "separate": list(items)}[self.measurement]
+            if isinstance(self.measurement, str)
+            else self.measurement
+        )
+        constraints = Constraints(self.fixed, self.equal, self.priors.rates or {})
+        return Common(items, self.priors, self.groups, frozenset(separate), self.covariates, constraints)
+
+    def tally(self, coding: Coding, data: Data) -> Tally:
+        return context.tally(coding, self.common(), data, self.counts_answers)
+
+    def program(self, nonresponse: Nonresponse, tally: Tally, device: torch.device) -> Program:
+        return self.build(Context(nonresponse, self.common(), tally, device))
+
     def fit(
         self,
         data: Any,
@@ -86,8 +214,9 @@ class Model(Specification):
         design: Design | Mapping[str, Any] | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
+        start: Any = None,
         **settings: Any,
-    ) -> Fit:
+    ) -> R:
         """Fit the model.
 
         Parameters
@@ -100,6 +229,8 @@ class Model(Specification):
             A folder for TensorBoard events, and for checkpoints while the fit runs. Without it, nothing is written.
         resume
             Whether to go on from the checkpoints in `log_dir`.
+        start
+            Values by name, or a summary, to start from. None are needed; they save a refit its search.
         **settings
             The keys of `FitOptions` (`method`, `guide`, `seed` …) and of `DataOptions` (`counts`, `missing` …).
         """
@@ -108,7 +239,11 @@ class Model(Specification):
         if resume and log_dir is None:
             raise InputError("`resume` needs the `log_dir` of the interrupted fit.")
         problem = Problem(self, data, reading, _as_design(design), options)
-        return fit(problem, started, None if log_dir is None else Path(log_dir).expanduser(), resume)
+        folder, known = (
+            None if log_dir is None else Path(log_dir).expanduser(),
+            None if start is None else given.Given(start),
+        )
+        return cast(R, fit(self.result_type, problem, known, started, folder, resume))
 
     def to_pyro(
         self,
@@ -130,13 +265,14 @@ class Model(Specification):
         options = FitOptions(guide=guide, batch_size=batch_size, device=device, seed=seed)
         problem = Problem(self, data, DataOptions(**reading), _as_design(design), options)
         program, generator = problem.program, torch.Generator().manual_seed(seed)
-        start = program.starts(problem.rows.preview, None, generator)[:1]
+        start = program.starts(problem.rows.preview, None, generator).values[:1]
         start = program.align(start, start[0])
         rows = problem.all_rows()
-        program.require_factors(rows)
         # Training moves away from the start, so the states must suit more than the start.
         likelihood = program.scoring_likelihood(start, rows)
-        explicit = likelihood.continuous and guide in ("amortized", "mean-field")
+        explicit = (
+            isinstance(likelihood, Mixture) and likelihood.space.traits > 0 and guide in ("amortized", "mean-field")
+        )
         model = PyroModel(program.layout, likelihood, program.coding, rows, batch_size, explicit)
         return model, PyroGuide(model, guide, start[0], generator)
 
@@ -160,11 +296,12 @@ class Model(Specification):
         levels
             For each random effect, its levels or their number, if neither of the other arguments gives them.
         """
-        known = given.as_mapping(parameters)
+        known, generator = given.Given(parameters), torch.Generator().manual_seed(seed)
         implied = self.implied_data(known)
-        model = self.resolved(implied.columns)
-        declared = given.declare(model.requests(), model.factor_columns(), implied, respondents, levels or {})
-        nonresponse = Nonresponse(declared, model.nonresponse_columns())
-        program = model.program(nonresponse, model.tally(nonresponse.coding, None), torch.device("cpu"))
-        generator = torch.Generator().manual_seed(seed)
-        return simulation.simulate(program, given.values(program, known, generator), respondents, generator)
+        model = self.resolved([*implied.categories, *self.other_columns()])
+        nonresponse = Nonresponse(given.declare(model, implied, respondents, levels or {}), model.nonresponse_columns())
+        rows = simulation.blank_rows(nonresponse.coding, respondents, generator)
+        for name in gaps(nonresponse.coding, model.required_columns(), rows):
+            raise InputError(f"Some respondents have no {name!r}.")
+        program = model.program(nonresponse, model.tally(nonresponse.coding, given.everything_asked(rows)), rows.device)
+        return simulation.simulate(program, given.values(program, known, generator), rows, generator)

@@ -5,97 +5,137 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.simulation import factor_frame
+from latentsurvey.analysis.simulation import is_count, read_respondents
 from latentsurvey.data import coding
 from latentsurvey.data.labels import Label, listing
 from latentsurvey.data.options import DataOptions
+from latentsurvey.data.rows import Rows
 from latentsurvey.errors import InputError
 from latentsurvey.kernels.linalg import normal
+from latentsurvey.program.declarations import NEVER
+from latentsurvey.program.names import PARTS
 from latentsurvey.program.program import Program
+from latentsurvey.program.specification import Specification
+from latentsurvey.results.problem import split_covariates
 from latentsurvey.settings import suggestion
+
+
+class Given(dict[str, float]):
+    """Values by name. A summary also says where each name's parts end, which commas in labels would hide."""
+
+    def __init__(self, parameters: Any) -> None:
+        self._parts: dict[str, list[str]] = {}
+        try:
+            if isinstance(parameters, pd.DataFrame):
+                table = parameters.set_index("parameter") if "parameter" in parameters else parameters
+                known = table[[part for part in PARTS if part in table]]
+                self._parts = {
+                    str(name): [text for text in row if isinstance(text, str)] for name, *row in known.itertuples()
+                }
+                parameters = table["estimate"].dropna()
+            super().__init__({str(name): float(value) for name, value in parameters.items()})
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError("Parameters are numbers by name, or a table with `parameter` and `estimate`.") from None
+
+    def indices(self, *quantities: str) -> Iterator[list[str]]:
+        """The parts between the brackets in the names of these quantities."""
+        for name in self:
+            quantity, _, index = name.removesuffix("]").partition("[")
+            if quantity in quantities:
+                known = self._parts.get(name, [])
+                yield known if ",".join(known) == index else index.split(",")
 
 
 @dataclass(frozen=True)
 class Implied:
-    """The data that some parameters describe: item columns, their categories, and the levels of factors."""
+    """The data that some parameters describe: the categories of each item, and the levels of factors."""
 
-    columns: list[str]
     categories: Mapping[str, Sequence[Label]]
     levels: Mapping[str, Sequence[Label]] = field(default_factory=dict)
 
 
-def as_mapping(parameters: Any) -> dict[str, float]:
-    try:
-        if isinstance(parameters, pd.DataFrame):
-            table = parameters.set_index("parameter") if "parameter" in parameters else parameters
-            parameters = table["estimate"].dropna()
-        return {str(name): float(value) for name, value in parameters.items()}
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise InputError("Parameters are numbers by name, or a table with `parameter` and `estimate`.") from None
-
-
-def indices(parameters: Mapping[str, float], quantity: str) -> Iterator[str]:
-    """What stands between the brackets in the names of one quantity."""
-    return (name[len(quantity) + 1 : -1] for name in parameters if name.startswith(f"{quantity}["))
-
-
 def declare(
-    items: Sequence[coding.ItemRequest],
-    factors: Sequence[str],
-    implied: Implied,
-    respondents: Any,
-    levels: Mapping[str, int | Sequence[Label]],
+    model: Specification, implied: Implied, respondents: Any, levels: Mapping[str, int | Sequence[Label]]
 ) -> coding.Coding:
-    requests = [replace(item, categories=item.categories or implied.categories.get(item.name)) for item in items]
-    if not isinstance(respondents, int | np.integer):
-        learned, _ = coding.learn(factor_frame(respondents, factors), [], factors, DataOptions())
-        return coding.declare(requests, {}).model_copy(update={"factors": learned.factors})
-    chosen = {name: levels.get(name) or implied.levels.get(name, []) for name in factors}
+    requests = [
+        replace(
+            item, categories=None if item.scale == "continuous" else item.categories or implied.categories[item.name]
+        )
+        for item in model.requests()
+    ]
+    if not is_count(respondents):
+        frame = read_respondents(
+            respondents, list(dict.fromkeys([*model.factor_columns(), *model.covariate_columns()]))
+        )
+        factors, numbers = split_covariates(model, frame, [])
+        learned, _ = coding.learn(frame, [], factors, DataOptions(), numbers)
+        return learned.model_copy(update={"items": coding.declare(requests, {}).items})
+    if model.covariate_columns():
+        raise InputError(
+            f"The model has the covariates {model.covariate_columns()}. Pass data that has them, and not a number."
+        )
+    chosen = {name: levels.get(name) or implied.levels.get(name, []) for name in model.factor_columns()}
     for name in (name for name, found in chosen.items() if not found):
         raise InputError(f"Nothing gives the levels of {name!r}. Pass `levels`, or respondents who have that column.")
     return coding.declare(requests, {name: range(1, n + 1) if isinstance(n, int) else n for name, n in chosen.items()})
 
 
-def _complete(probabilities: Tensor) -> None:
-    """Fill in the one entry of a vector that may be left out."""
-    gaps = probabilities.isnan()
-    rest = (1 - probabilities.nansum(1, keepdim=True)).clamp_min(0)
-    probabilities.copy_(rest.where(gaps & (gaps.sum(1, keepdim=True) == 1), probabilities))
+def everything_asked(rows: Rows) -> Rows:
+    """Stand-in answers that make every parameter exist. Each row is doubled, so that no level is refused as too small."""
+    return replace(
+        rows, codes=torch.ones_like(rows.codes), values=torch.zeros_like(rows.values), counts=2 * rows.counts
+    )
 
 
-def values(program: Program, parameters: Mapping[str, float], generator: torch.Generator) -> Tensor:
+def _complete(program: Program, units: Tensor) -> None:
+    """Fill in the one probability of a set that may be left out, and check each set's sum."""
     layout = program.layout
-    # Every quantity is one of the values, some under a second name.
-    places = program.report(layout.from_units(torch.arange(len(layout.names)).double())).round().long().tolist()
-    place_of = {str(quantity.name): place for quantity, place in zip(program.quantities, places, strict=True)}
-    units = torch.full_like(layout.unit, torch.nan)
-    for name, value in parameters.items():
-        if name not in place_of:
-            raise InputError(f"The model has no parameter {name!r}.{suggestion(name, place_of)}")
-        support, place = layout.supports[place_of[name]], place_of[name]
-        if not math.isfinite(value) or (support != "real" and value < 0) or (support == "probability" and value > 1):
-            raise InputError(f"{name} cannot be {value}.")
+    for names in program.declared.vectors:
+        places = layout.positions(names)
+        own = units[places]
+        if own.isnan().sum() == 1:
+            units[places] = own = own.nan_to_num(max(0, 1 - float(own.nansum())))
+        if abs(own.sum() - 1) > 1e-3:
+            raise InputError(f"{listing(map(str, names))} add up to {own.sum():g}, not 1.")
+        units[places] = own.clamp_min(NEVER)
+
+
+def values(program: Program, parameters: Given, generator: torch.Generator) -> Tensor:
+    layout, declared = program.layout, program.declared
+    names = {str(name): name for name in (*declared.parameters, *layout.names)} | {
+        str(a): b for a, b in declared.aliases.items()
+    }
+    computed = {str(quantity.name) for quantity in program.quantities}
+    units = layout.to_units(program.neutral_values()).where(~layout.sampled, torch.nan)
+    for text, value in parameters.items():
+        if text not in names:
+            if text in computed:
+                continue
+            raise InputError(f"The model has no parameter {text!r}.{suggestion(text, names)}")
+        place = layout.position(names[text])
+        low, high = {"positive": (0, math.inf), "probability": (0, 1), "correlation": (-1, 1)}.get(
+            layout.supports[place], (-math.inf, math.inf)
+        )
+        if not (math.isfinite(value) and low <= value <= high):
+            raise InputError(f"{text} cannot be {value}.")
         if abs(units[place] - value) > 1e-9:
-            raise InputError(f"{name} is {value}, but is also given as {units[place]:g} under another name.")
+            raise InputError(
+                f"{text} is {value}, but is also given as {units[place]:g}: by another name or by a constraint."
+            )
         units[place] = value
-    sites = layout.split(units)
+    _complete(program, units)
     if layout.effects:
-        drawn = layout.effects.spread(sites) * normal(sites["effect"].shape, generator, units)
-        sites["effect"].copy_(drawn.where(sites["effect"].isnan(), sites["effect"]))
-    for site in (site for site in layout.sites if site.support == "probability"):
-        vectors = sites[site.name].view(site.shape)
-        _complete(vectors)
-        for at in ((vectors.sum(1) - 1).abs() > 1e-3).nonzero()[:, 0].tolist():
-            names = site.names[at * site.shape[1] : (at + 1) * site.shape[1]]
-            raise InputError(f"{listing(map(str, names))} add up to {vectors[at].sum():g}, not 1.")
-        # A probability of zero has a logarithm that would poison the matrix product.
-        vectors.add_(1e-300)
-    if units.isnan().any():
-        absent = [str(name) for name, gap in zip(layout.names, units.isnan().tolist(), strict=True) if gap]
+        effects = units[len(layout.shared) :]
+        effects.copy_(
+            (layout.effects.spread(units) * normal(effects.shape, generator, units)).where(effects.isnan(), effects)
+        )
+    if absent := [str(name) for name, gap in zip(layout.names, units.isnan().tolist(), strict=True) if gap]:
         raise InputError(f"No value is given for {listing(absent)}.")
-    return layout.from_units(units)
+    found = layout.consistent(layout.from_units(units))
+    if layout.shared.free(found[: len(layout.shared)]).isnan().any():
+        raise InputError("An ordinal item's thresholds must increase, and correlations must form a valid matrix.")
+    return found

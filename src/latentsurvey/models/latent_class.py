@@ -1,43 +1,129 @@
 """Latent class models."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
-import torch
 
-from latentsurvey.data.coding import Coding
-from latentsurvey.data.labels import Label, key
-from latentsurvey.data.rows import Data
-from latentsurvey.items.base import Item
+from latentsurvey.data.columns import select
+from latentsurvey.data.labels import Label, key, label
+from latentsurvey.errors import InputError
+from latentsurvey.items.base import Columns, Item
 from latentsurvey.items.nominal import Nominal
 from latentsurvey.models import given
 from latentsurvey.models.base import Model
-from latentsurvey.program.nonresponse import Nonresponse
-from latentsurvey.program.program import Program, Tally
-from latentsurvey.structure import classes
+from latentsurvey.results.class_fit import ClassFit
+from latentsurvey.results.fit import Fit
+from latentsurvey.structure.classes.measurement import Errors
+from latentsurvey.structure.classes.program import ClassProgram
+from latentsurvey.structure.context import Context
 
 MAX_CLASSES = 100
 
+R = TypeVar("R", bound=Fit)
 
-class LatentClass(Model):
+
+class ClassModel(Model[R]):
+    """What the models of classes share.
+
+    Parameters
+    ----------
+    dependence
+        Log-linear terms between items' errors: ``"A:B"``, or ``"A:B:class"`` for one in each class.
+    impossible
+        Combinations of answers that cannot occur, as under a skip pattern: ``[{"A": "No", "B": "Yes"}]``.
+    heterogeneity, link
+        A normal trait within classes, with one loading (``"shared"``) or one ``"per-item"``, on the ``"logit"`` or
+        ``"probit"`` scale. The link also holds for the items' covariates and random effects.
+    """
+
+    counts_answers = True
+    bare_family: ClassVar[type[Item]] = Nominal
+
+    classes: int | list[Label]
+    dependence: Columns = pydantic.Field(default_factory=list)
+    impossible: list[dict[str, Label]] = pydantic.Field(default_factory=list)
+    heterogeneity: Literal["shared", "per-item"] | None = None
+    link: Literal["logit", "probit"] = "logit"
+
+    @classmethod
+    def _as_list(cls, items: Any) -> Any:
+        several = items if isinstance(items, list | tuple) else [items]
+        return [item if isinstance(item, Item | Mapping) else cls.bare_family(columns=str(item)) for item in several]
+
+    @pydantic.model_validator(mode="after")
+    def _meaningful(self) -> Self:
+        count = self.classes if isinstance(self.classes, int) else len(self.classes)
+        if not 1 <= count <= MAX_CLASSES:
+            raise ValueError(f"the number of classes must be from 1 to the limit of {MAX_CLASSES}, not {count}")
+        if isinstance(self.classes, list) and len(set(map(key, self.classes))) < max(count, 2):
+            raise ValueError(f"named classes must be two or more different answers, not {self.classes}")
+        if self.link == "probit" and not (
+            self.heterogeneity or any(i.covariates or i.random_effects for i in self.items)
+        ):
+            raise ValueError("link = 'probit' needs heterogeneity, or items with covariates or random effects")
+        usable = {"prevalence_concentration", "rates", *["coefficient_sd"] * bool(self.covariates or self.dependence)}
+        for item in self.items:
+            if getattr(item, "guessing", False):
+                raise ValueError("`guessing` has no meaning in a class model, where it is a false-positive rate")
+            own = (
+                {"response_concentration"}
+                if item.scale in ("nominal", "binary")
+                else {"discrimination_sd", *item.prior_keys}
+            )
+            own |= {*self.shift_priors(item), *["discrimination_sd"] * bool(self.heterogeneity)}
+            item.priors.require_only(own, f"the {item.family} item {item.columns!r} in a class model")
+            usable |= own
+        self.priors.require_only(usable, "this model")
+        return self
+
+    def resolved(self, header: Sequence[str]) -> Self:
+        model, dependence = super().resolved(header), []
+        for term in self.dependence:
+            *names, last = (part.strip() for part in term.split(":"))
+            items = model.own_items(names if last == "class" else [*names, last], header, "dependence")
+            if len(items) < 2:
+                raise InputError(f"The dependence {term!r} must join two or more items, as in 'A:B' or 'A:B:class'.")
+            dependence.append(":".join([*items, *["class"] * (last == "class")]))
+        impossible = [
+            dict(zip(model.own_items(list(cell), header, "impossible"), cell.values(), strict=False))
+            for cell in self.impossible
+        ]
+        if any(len(cell) < 2 for cell in impossible):
+            raise InputError("Each `impossible` combination needs answers to two or more items.")
+        return model.model_copy(update={"dependence": dependence, "impossible": impossible})
+
+    def errors(self) -> Errors:
+        return Errors(self.dependence, self.impossible, self.heterogeneity, self.link == "probit")
+
+    def implied_data(self, parameters: given.Given) -> given.Implied:
+        named = [] if isinstance(self.classes, int) else self.classes
+        categories: dict[str, dict[Label, Label]] = {}
+        for item, *_ in parameters.indices("false_positive", "response", "baseline", "location", "residual_sd"):
+            categories.setdefault(item, {key(name): name for name in named})
+        for item, category, *_ in ([*parts, ""] for parts in parameters.indices("response", "baseline")):
+            categories[item].setdefault(key(category), category)
+        groups = [parts[1] for parts in parameters.indices("prevalence", "baseline_prevalence") if len(parts) > 1]
+        return given.Implied(
+            {item: list(found.values()) for item, found in categories.items()}, self.implied_levels(parameters, groups)
+        )
+
+
+class LatentClass(ClassModel[ClassFit]):
     """Indicators that are independent given a latent class: P(a, b, c) = Σ_x P(x) P(a|x) P(b|x) P(c|x).
 
     Parameters
     ----------
     items
-        A selection of columns, or `Nominal` and `Binary` items.
+        A selection of columns, which are nominal, or items of any families.
     classes
         A number: the classes are then 1, 2, … by falling prevalence. Or the answers that the classes stand
         for, the positive one last, which gives error rates.
-    groups
-        A column, such as the survey's year, whose groups each have their own prevalence.
-    measurement
-        Whether the groups' response probabilities are ``"shared"`` or ``"separate"``.
-    priors
-        A table of prior settings, or `Priors`.
-    nonresponse
-        Items for which answering at all depends on the latent variable. Others are missing at random.
+    gold_standard
+        A column that holds the true class where that is known, and is empty elsewhere.
+
+    See `ClassModel` for `dependence`, `impossible`, `heterogeneity` and `link`, and `Model` for `covariates`,
+    `groups`, `measurement`, `fixed`, `equal`, `priors` and `nonresponse`.
 
     Examples
     --------
@@ -47,57 +133,23 @@ class LatentClass(Model):
     (9, 10)
     """
 
+    result_type: ClassVar[type[Fit]] = ClassFit
+
     kind: Literal["latent-class"] = "latent-class"
-    classes: int | list[Label]
-    groups: str | None = None
-    measurement: Literal["shared", "separate"] = "shared"
+    gold_standard: str | None = None
 
-    @staticmethod
-    def _as_list(items: Any) -> Any:
-        several = items if isinstance(items, list | tuple) else [items]
-        return [item if isinstance(item, Item | Mapping) else Nominal(columns=item) for item in several]
+    def resolved(self, header: Sequence[str]) -> Self:
+        if self.gold_standard is None:
+            return super().resolved(header)
+        if isinstance(self.classes, int):
+            raise InputError("A `gold_standard` needs named `classes`: the answers that it holds.")
+        # It is an indicator that never errs, which most rows lack.
+        column = select(self.gold_standard, header)[0]
+        fixed = {f"response[{column},{label(name)},{label(name)}]": 1.0 for name in self.classes}
+        item = Nominal(columns=column, categories=self.classes)
+        return self.model_copy(
+            update={"items": [*self.items, item], "fixed": self.fixed | fixed, "gold_standard": None}
+        ).resolved(header)
 
-    @pydantic.model_validator(mode="after")
-    def _meaningful(self) -> Self:
-        count = self.classes if isinstance(self.classes, int) else len(self.classes)
-        if not 1 <= count <= MAX_CLASSES:
-            raise ValueError(f"the number of classes must be from 1 to the limit of {MAX_CLASSES}, not {count}")
-        if isinstance(self.classes, list) and len(set(map(key, self.classes))) < max(count, 2):
-            raise ValueError(f"named classes must be two or more different answers, not {self.classes}")
-        if self.measurement == "separate" and self.groups is None:
-            raise ValueError("measurement = 'separate' needs `groups` to be separate in")
-        for item in self.items:
-            if item.scale not in ("nominal", "binary"):
-                raise ValueError(f"a class model takes nominal and binary items, not {item.family} ones")
-            if item.random_effects:
-                raise ValueError("a class model takes no random_effects")
-            item.priors.require_only({"response_concentration"}, "an item of a class model")
-        self.priors.require_only({"prevalence_concentration", "response_concentration"}, "a class model")
-        return self
-
-    def factor_columns(self) -> list[str]:
-        return [] if self.groups is None else [self.groups]
-
-    def tally(self, coding: Coding, data: Data | None) -> Tally:
-        tally = classes.tally(coding, data)
-        if self.measurement == "shared":
-            classes.require_connected(coding, tally)
-        return tally
-
-    def program(self, nonresponse: Nonresponse, tally: Tally, device: torch.device) -> Program:
-        item_priors = {column: item.priors for column, item in self.by_column().items()}
-        separate = self.measurement == "separate"
-        return classes.ClassProgram(nonresponse, self.classes, separate, self.priors, item_priors, tally, device)
-
-    def implied_data(self, parameters: Mapping[str, float]) -> given.Implied:
-        named = [] if isinstance(self.classes, int) else self.classes
-        categories: dict[str, dict[Label, Label]] = {}
-        for index in (*given.indices(parameters, "false_positive"), *given.indices(parameters, "response")):
-            categories.setdefault(index.split(",")[0], {key(name): name for name in named})
-        for item, category, *_ in (f"{index},".split(",") for index in given.indices(parameters, "response")):
-            categories[item].setdefault(key(category), category)
-        groups = dict.fromkeys(index.partition(",")[2] for index in given.indices(parameters, "prevalence"))
-        levels = {name: [group for group in groups if group] for name in self.factor_columns()}
-        return given.Implied(
-            list(categories), {item: list(found.values()) for item, found in categories.items()}, levels
-        )
+    def build(self, context: Context) -> ClassProgram:
+        return ClassProgram(context, self.classes, self.errors())

@@ -1,41 +1,36 @@
 """The one map between free coordinates, the flat vector of values, and named Pyro sites."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import pyro
 import torch
 from torch import Tensor
 
-from latentsurvey.errors import InputError
 from latentsurvey.program.names import Name
 from latentsurvey.program.sites import Effects, Site
 
-# The guide and the information matrix are dense, so memory grows with the square of this.
-MAX_PARAMETERS = 10_000
-# Random effects of one factor cost a row of that matrix each. Crossed ones count as parameters.
-MAX_EFFECT_CELLS = 100_000_000
-
-
-def require_room(parameters: int, remedy: str) -> None:
-    """Refuse a model that is too large, before anything of its size is built."""
-    if parameters > MAX_PARAMETERS:
-        raise InputError(f"The model has {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. {remedy}")
-
 
 class Layout:
-    """Sites laid end to end along the last axis, with random effects last. Leading axes are draws."""
+    """Sites laid end to end along the last axis: parameters, derived values, random effects. Leading axes are draws.
 
-    def __init__(self, sites: Sequence[Site]) -> None:
-        self.sites = list(sites)
+    A name in `ties` has no place of its own, and shares that of the name that it maps to.
+    """
+
+    def __init__(self, sites: Sequence[Site], ties: Mapping[Name, Name]) -> None:
+        self.sites, self._ties = list(sites), ties
         self.names = [name for site in sites for name in site.names]
         self.supports = [site.support for site in sites for _ in site.names]
         self.origin = torch.cat([site.origin for site in sites])
         self.unit = torch.cat([site.unit for site in sites])
         self.free_size = sum(site.free_size for site in sites)
-        self.bounded = torch.tensor([support != "real" for support in self.supports], device=self.unit.device)
+        self.bounded = self._mask(lambda site: site.support in ("positive", "probability"))
+        self.sampled = self._mask(lambda site: site.sampled)
         self._positions = {name: position for position, name in enumerate(self.names)}
+
+    def _mask(self, holds: Callable[[Site], bool]) -> Tensor:
+        return torch.cat([torch.full_like(site.unit, holds(site), dtype=torch.bool) for site in self.sites])
 
     @property
     def effects(self) -> Effects | None:
@@ -43,14 +38,20 @@ class Layout:
 
     @cached_property
     def shared(self) -> "Layout":
-        """The parameters proper: all but the random effects."""
-        return Layout(self.sites[:-1]) if self.effects else self
+        """All but the random effects."""
+        return Layout(self.sites[:-1], self._ties) if self.effects else self
 
     def __len__(self) -> int:
         return len(self.names)
 
+    def __contains__(self, name: Name) -> bool:
+        return name in self._positions or name in self._ties
+
+    def position(self, name: Name) -> int:
+        return self._positions[self._ties.get(name, name)]
+
     def positions(self, names: Iterable[Name]) -> Tensor:
-        return torch.tensor([self._positions[name] for name in names], dtype=torch.int64, device=self.unit.device)
+        return torch.tensor([self.position(name) for name in names], dtype=torch.int64, device=self.unit.device)
 
     def centred(self, centring: Tensor) -> "Layout":
         """The same values with other free coordinates for the random effects."""
@@ -67,7 +68,7 @@ class Layout:
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
         """Values, and the log-determinant of the map from free coordinates to the user's units."""
         values: dict[str, Tensor] = {}
-        log_det = self.unit.log().sum().expand(free.shape[:-1])
+        log_det = (self.unit.log() * self.sampled).sum().expand(free.shape[:-1])
         for site, piece in zip(self.sites, free.split([s.free_size for s in self.sites], -1), strict=True):
             values[site.name], change = site.constrain(piece, values)
             log_det = log_det + change
@@ -80,6 +81,24 @@ class Layout:
         pieces = self.split(values)
         return torch.cat([site.unconstrain(pieces[site.name], pieces) for site in self.sites], -1)
 
+    def _assemble(self, sampled: Callable[[Site, dict[str, Tensor]], Tensor]) -> Tensor:
+        """The values, from those that `sampled` gives for each site with a prior, given the earlier ones."""
+        values: dict[str, Tensor] = {}
+        batch = torch.Size()
+        for site in self.sites:
+            piece = sampled(site, values) if site.sampled else site.constrain(self.unit.new_zeros(*batch, 0), values)[0]
+            batch = torch.broadcast_shapes(batch, piece.shape[:-1])
+            values = {name: own.expand(*batch, -1) for name, own in (values | {site.name: piece}).items()}
+        return torch.cat(list(values.values()), -1)
+
+    def consistent(self, values: Tensor) -> Tensor:
+        """`values`, all or the shared ones, with the derived ones computed afresh: after averaging, say."""
+        if all(site.sampled for site in self.sites):
+            return values
+        layout = self if values.shape[-1] == len(self) else self.shared
+        pieces = layout.split(values)
+        return layout._assemble(lambda site, _: pieces[site.name]).expand_as(values).clone()
+
     def to_units(self, values: Tensor) -> Tensor:
         """These may be the shared values alone."""
         return torch.addcmul(self.origin[: values.shape[-1]], self.unit[: values.shape[-1]], values)
@@ -90,21 +109,17 @@ class Layout:
     def to_sites(self, values: Tensor) -> dict[str, Tensor]:
         """What each Pyro site holds."""
         pieces = self.split(self.to_units(values))
-        return {site.name: pieces[site.name].unflatten(-1, site.shape) for site in self.sites}
-
-    def from_sites(self, sites: Mapping[str, Tensor]) -> Tensor:
-        pieces = [sites[site.name].flatten(-len(site.shape)) for site in self.sites]
-        batch = torch.broadcast_shapes(*(piece.shape[:-1] for piece in pieces))
-        return self.from_units(torch.cat([piece.expand(*batch, -1) for piece in pieces], -1))
+        return {site.name: site.to_pyro(pieces[site.name]) for site in self.sites if site.sampled}
 
     def sample_prior(self) -> Tensor:
         """The prior as a Pyro program."""
-        sites: dict[str, Tensor] = {}
-        for site in self.sites:
-            sites[site.name] = pyro.sample(site.name, site.prior(sites))
-        return self.from_sites(sites)
+
+        def sample(site: Site, earlier: dict[str, Tensor]) -> Tensor:
+            return (site.from_pyro(pyro.sample(site.name, site.prior(earlier))) - site.origin) / site.unit
+
+        return self._assemble(sample)
 
     def log_prior(self, values: Tensor) -> Tensor:
         """The density of `sample_prior`, without Pyro's handler stack, which all threads share."""
-        sites = self.to_sites(values)
-        return torch.stack([site.prior(sites).log_prob(sites[site.name]) for site in self.sites]).sum(0)
+        pieces, held = self.split(values), self.to_sites(values)
+        return torch.stack([site.prior(pieces).log_prob(held[site.name]) for site in self.sites if site.sampled]).sum(0)

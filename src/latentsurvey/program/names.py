@@ -1,27 +1,47 @@
 """The names under which parameters are reported."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 # The columns that spell out a name in a summary, in their order there.
-PARTS = ("item", "category", "class", "trait", "term", "level", "group", "wave")
+PARTS = ("item", "category", "class", "trait", "term", "level", "from", "to", "group", "wave")
 
 
 @dataclass(frozen=True)
 class Name:
-    """A quantity and its indices, written `threshold[Q1]`."""
+    """A quantity and its indices, written `threshold[Q1]`. One that starts with an underscore is never reported."""
 
     quantity: str
     parts: tuple[tuple[str, str], ...]
 
     @classmethod
     def of(cls, quantity: str, **parts: str | None) -> Self:
-        """Parts that are None are left out. `class` is a keyword, so it is passed as `class_`."""
+        """Parts that are None are left out. A part that is a keyword, such as `class`, is passed as `class_`."""
         return cls(quantity, tuple((key.rstrip("_"), text) for key, text in parts.items() if text is not None))
 
     @property
     def index(self) -> str:
         return ",".join(text for _, text in self.parts)
 
+    @property
+    def hidden(self) -> bool:
+        return self.quantity.startswith("_")
+
+    def part(self, key: str) -> str | None:
+        return next((text for own, text in self.parts if own == key), None)
+
+    def called(self, quantity: str) -> Self:
+        return replace(self, quantity=quantity)
+
+    def matches(self, pattern: str) -> bool:
+        """Whether the pattern is this name, or the start of it. An index of `*` stands for any."""
+        quantity, _, index = pattern.strip().removesuffix("]").partition("[")
+        if quantity != self.quantity or not index or index == self.index:
+            return quantity == self.quantity
+        wanted = [text.strip() for text in index.split(",")]
+        return len(wanted) <= len(self.parts) and all(
+            w in ("*", text) for w, (_, text) in zip(wanted, self.parts, strict=False)
+        )
+
     def __str__(self) -> str:
-        return f"{self.quantity}[{self.index}]"
+        return f"{self.quantity}[{self.index}]" if self.parts else self.quantity

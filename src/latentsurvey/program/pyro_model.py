@@ -16,6 +16,8 @@ from latentsurvey.data.coding import Coding
 from latentsurvey.data.rows import Rows
 from latentsurvey.program.layout import Layout
 from latentsurvey.program.likelihood import Likelihood
+from latentsurvey.program.mixture import Mixture
+from latentsurvey.program.terms import Chosen
 
 
 class AnswerMatrix:
@@ -40,7 +42,7 @@ class AnswerMatrix:
 
 
 class Answers(dist.TorchDistribution):
-    """Each respondent's answers, with the latent variable summed out unless `trait` (..., rows) is given.
+    """Each respondent's answers, with the latent variable summed out unless `trait` (..., rows, traits) is given.
 
     `values` is (values,), or (..., 1, values) with the respondents' plate on its second-last axis.
     """
@@ -53,18 +55,29 @@ class Answers(dist.TorchDistribution):
     ) -> None:
         self._likelihood, self._matrix, self._rows, self._trait = likelihood, matrix, rows, trait
         self._values = values.squeeze(-2) if values.dim() > 1 else values
-        batch = torch.broadcast_shapes(values.shape[:-1], (len(rows),) if trait is None else trait.shape)
+        batch = torch.broadcast_shapes(values.shape[:-1], (len(rows),) if trait is None else trait.shape[:-1])
         super().__init__(batch, torch.Size([matrix.items]), validate_args=False)
 
     def _log_prob(self, values: Tensor, trait: Tensor | None, answers: Tensor) -> Tensor:
         rows = self._matrix.into(self._rows, answers)
         if trait is None:
             return self._likelihood.log_prob(values, rows)
-        return self._likelihood.log_conditional(values, trait.unsqueeze(-2), rows).squeeze(-2)
+        assert isinstance(self._likelihood, Mixture)
+        return self._likelihood.log_conditional(values, trait.mT.unsqueeze(-2), rows, structure=False).squeeze(-2)
+
+    def _draw(self, values: Tensor, trait: Tensor | None) -> Rows:
+        if trait is None:
+            return self._likelihood.simulate(values, self._rows.blank(), None)
+        assert isinstance(self._likelihood, Mixture)
+        return self._likelihood.answer(values, Chosen(None, trait.T), self._rows.blank(), None)
 
     def _each(self, batch: torch.Size) -> list[tuple[Tensor, Tensor | None]]:
         values = self._values.expand(*batch[:-1], -1).reshape(-1, self._values.shape[-1])
-        traits = [None] * len(values) if self._trait is None else self._trait.expand(batch).reshape(-1, batch[-1])
+        traits = (
+            [None] * len(values)
+            if self._trait is None
+            else self._trait.expand(*batch, -1).reshape(len(values), batch[-1], -1)
+        )
         return list(zip(values, traits, strict=True))
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -79,7 +92,7 @@ class Answers(dist.TorchDistribution):
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         batch = torch.Size([*sample_shape, *self.batch_shape])
-        drawn = [self._likelihood.simulate(values, self._rows, None, trait) for values, trait in self._each(batch)]
+        drawn = [self._draw(values, trait) for values, trait in self._each(batch)]
         return torch.stack([self._matrix.of(rows) for rows in drawn]).view(*batch, -1)
 
 
@@ -111,13 +124,20 @@ class PyroModel:
         # Pyro refuses a scale of zero.
         return poutine.scale(scale=rows.counts.clamp_min(1e-300))
 
+    def _sample_trait(self, values: Tensor, rows: Rows) -> Tensor:
+        """The site holds a number for each respondent if there is one trait, and otherwise a vector."""
+        assert isinstance(self.likelihood, Mixture)
+        mean, root = self.likelihood.trait_moments(values.squeeze(-2) if values.dim() > 1 else values, rows)
+        if self.likelihood.space.traits == 1:
+            return pyro.sample("trait", dist.Normal(mean.squeeze(-2), root.flatten(-3)))[..., None]
+        return pyro.sample("trait", dist.MultivariateNormal(mean.mT, scale_tril=root.movedim(-1, -3)))
+
     def __call__(self, index: Tensor | None = None) -> None:
         """`index` picks the batch. Without it Pyro draws one, at the cost of a permutation of all rows."""
         values = self.layout.sample_prior()
         with self.plate(index) as batch:
             rows = self.rows[batch]
             with self.counted(rows):
-                standard = dist.Normal(values.new_zeros(()), 1.0)
-                trait = pyro.sample("trait", standard) if self.explicit_trait else None
+                trait = self._sample_trait(values, rows) if self.explicit_trait else None
                 answers = Answers(self.likelihood, self._matrix, values, rows, trait)
                 pyro.sample("answers", answers, obs=self._matrix.of(rows))

@@ -3,14 +3,14 @@
 Three scales appear throughout the library:
 
 - *free*: unconstrained coordinates, in which guides are Gaussian and Newton steps are taken;
-- *values*: constrained, and standardised so that a continuous item has mean 0 and SD 1;
+- *values*: constrained, and standardised so that continuous items and covariates have mean 0 and SD 1;
 - *units*: values in the user's own units, in which priors are stated and results reported.
 """
 
+import itertools
 import math
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -21,97 +21,138 @@ from torch.distributions import constraints
 
 from latentsurvey.program.names import Name
 
-Support = Literal["real", "positive", "probability"]
+# A count is positive too, but has a floor of its own and sampling noise beyond that of the parameters.
+Support = Literal["real", "positive", "probability", "correlation", "count"]
+Kind = Literal["location", "slope", "scale", "residual", "probability", "correlation", "effect"]
+Earlier = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """One scalar: its prior in the user's units, and the map `origin + unit * value` into them."""
+    """One scalar: its prior in the user's units, and the map `origin + unit * value` into them.
+
+    Attributes
+    ----------
+    prior_scale : an SD, a half-Cauchy scale or a concentration, by the kind.
+    anchor : whether it is positive only to settle a sign that the likelihood leaves open.
+    follows : whether it must exceed the parameter declared before it.
+    """
 
     name: Name
     prior_scale: float
+    kind: Kind = "location"
     prior_mean: float = 0.0
     origin: float = 0.0
     unit: float = 1.0
+    anchor: bool = False
+    follows: bool = False
 
 
-class Site(ABC):
+class Site:
     """Parameters that share one prior family and one constraint."""
 
     support: ClassVar[Support] = "real"
+    sampled: ClassVar[bool] = True
+    # Maximum likelihood has no prior to stop a parameter that runs away, so it stops at these free
+    # coordinates, far beyond any estimate that means something.
+    limits: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
 
     def __init__(self, name: str, parameters: Sequence[Parameter], device: torch.device) -> None:
         self.name = name
         self.names = [parameter.name for parameter in parameters]
         self.shape: tuple[int, ...] = (len(parameters),)
-        self.free_size = len(parameters)
+        self.free_size = len(parameters) * self.sampled
         numbers = [(p.prior_scale, p.prior_mean, p.origin, p.unit) for p in parameters]
         columns = torch.tensor(numbers, dtype=torch.float64, device=device).T.contiguous()
         self.prior_scale, self.prior_mean, self.origin, self.unit = columns
-        # Maximum likelihood has no prior to stop a parameter that runs away, so it stops at these
-        # free coordinates, far beyond any estimate that means something.
-        self.limits = (-math.inf, math.inf)
 
-    @abstractmethod
-    def prior(self, earlier: Mapping[str, Tensor]) -> dist.TorchDistribution:
-        """The prior, given the earlier sites in the user's units."""
+    def prior(self, earlier: Earlier) -> dist.TorchDistribution:
+        """The prior in the user's units, given the values of the earlier sites."""
+        raise NotImplementedError
 
-    def constrain(self, free: Tensor, earlier: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | float]:
+    def constrain(self, free: Tensor, earlier: Earlier) -> tuple[Tensor, Tensor | float]:
         """Values, given those of the earlier sites, and the log-determinant of this map."""
         return free, 0.0
 
-    def unconstrain(self, values: Tensor, earlier: Mapping[str, Tensor]) -> Tensor:
+    def unconstrain(self, values: Tensor, earlier: Earlier) -> Tensor:
         return values
 
+    def to_pyro(self, units: Tensor) -> Tensor:
+        return units
 
-class Locations(Site):
-    """Real numbers with normal priors."""
-
-    def prior(self, earlier: Mapping[str, Tensor]) -> dist.TorchDistribution:
-        return dist.Normal(self.prior_mean, self.prior_scale, validate_args=False).to_event(1)
+    def from_pyro(self, held: Tensor) -> Tensor:
+        return held
 
 
-class _AnchoredNormal(dist.TorchDistribution):
-    """Independent zero-mean normals, one of them restricted to be positive."""
+class _RestrictedNormal(dist.TorchDistribution):
+    """Independent normals in `runs` of (restriction, length), where those of a restricted run are alike."""
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
 
-    def __init__(self, scale: Tensor, anchor: int) -> None:
-        self._normal = dist.Normal(torch.zeros_like(scale), scale, validate_args=False)
-        self._anchor = anchor
+    def __init__(self, mean: Tensor, scale: Tensor, runs: Sequence[tuple[str, int]]) -> None:
+        self._normal, self._runs = dist.Normal(mean, scale, validate_args=False), runs
         super().__init__(scale.shape[:-1], scale.shape[-1:], validate_args=False)
 
     @property
     def support(self) -> constraints.Constraint:
-        pieces = [constraints.real, constraints.positive, constraints.real]
-        lengths = [self._anchor, 1, self.event_shape[0] - self._anchor - 1]
-        return constraints.independent(constraints.cat(pieces, -1, lengths), 1)
+        positive = constraints.independent(constraints.positive, 1)
+        kinds = {"free": constraints.real_vector, "positive": positive, "ordered": dist.constraints.ordered_vector}
+        return constraints.cat([kinds[kind] for kind, _ in self._runs], -1, [length for _, length in self._runs])
 
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "_AnchoredNormal":
-        return _AnchoredNormal(self._normal.scale.expand(*batch_shape, -1), self._anchor)
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "_RestrictedNormal":
+        normal = self._normal
+        return _RestrictedNormal(normal.loc.expand(*batch_shape, -1), normal.scale.expand(*batch_shape, -1), self._runs)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        draws = self._normal.sample(torch.Size(sample_shape))
-        return draws * draws[..., self._anchor, None].sign()
+        pieces = self._normal.sample(torch.Size(sample_shape)).split([length for _, length in self._runs], -1)
+        folds: dict[str, Callable[[Tensor], Tensor]] = {
+            "free": torch.clone,
+            "positive": torch.abs,
+            "ordered": lambda piece: piece.sort(-1).values,
+        }
+        return torch.cat([folds[kind](piece) for (kind, _), piece in zip(self._runs, pieces, strict=True)], -1)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._normal.log_prob(value).sum(-1) + math.log(2)
+        folds = {"free": lambda _: 0.0, "positive": lambda n: n * math.log(2), "ordered": lambda n: math.lgamma(n + 1)}
+        return self._normal.log_prob(value).sum(-1) + sum(folds[kind](length) for kind, length in self._runs)
+
+
+class Locations(Site):
+    """Real numbers with normal priors, some of which may be in order.
+
+    The density is symmetric in an anchor's sign, so inference leaves an anchor free and reflects the draws
+    afterwards. A bound would trap a weak anchor that starts on the wrong side.
+    """
+
+    def __init__(self, name: str, parameters: Sequence[Parameter], device: torch.device) -> None:
+        super().__init__(name, parameters, device)
+        starts = list(itertools.accumulate((0 if p.follows else at for at, p in enumerate(parameters)), max))
+        self._runs: list[tuple[str, int]] = []
+        for start, length in Counter(starts).items():
+            kind = "ordered" if length > 1 else "positive" if parameters[start].anchor else "free"
+            if kind == "free" and self._runs and self._runs[-1][0] == kind:
+                length += self._runs.pop()[1]
+            self._runs.append((kind, length))
+        self._starts = torch.tensor(starts, device=device)
+        self._follows = torch.tensor([p.follows for p in parameters], device=device)
+        self._ordered = any(p.follows for p in parameters)
+
+    def prior(self, earlier: Earlier) -> dist.TorchDistribution:
+        return _RestrictedNormal(self.prior_mean, self.prior_scale, self._runs)
+
+    def constrain(self, free: Tensor, earlier: Earlier) -> tuple[Tensor, Tensor | float]:
+        if not self._ordered:
+            return free, 0.0
+        log_gaps = free * self._follows
+        climbed = (log_gaps.exp() * self._follows).cumsum(-1)
+        return climbed + (free - climbed).index_select(-1, self._starts), log_gaps.sum(-1)
+
+    def unconstrain(self, values: Tensor, earlier: Earlier) -> Tensor:
+        return (values - values.roll(1, -1)).log().where(self._follows, values) if self._ordered else values
 
 
 class Slopes(Locations):
-    """Discriminations, of which the anchor's is positive.
-
-    The density is symmetric in their common sign, so inference leaves the anchor free and reflects its
-    draws afterwards. A bound would trap a weak anchor that starts on the wrong side.
-    """
-
-    def __init__(self, parameters: Sequence[Parameter], anchor: int | None, device: torch.device) -> None:
-        super().__init__("discrimination", parameters, device)
-        self.anchor = anchor
-        self.limits = (-15.0, 15.0)
-
-    def prior(self, earlier: Mapping[str, Tensor]) -> dist.TorchDistribution:
-        return super().prior(earlier) if self.anchor is None else _AnchoredNormal(self.prior_scale, self.anchor)
+    limits = (-15.0, 15.0)
 
 
 class Scales(Site):
@@ -119,81 +160,174 @@ class Scales(Site):
 
     support = "positive"
 
-    def prior(self, earlier: Mapping[str, Tensor]) -> dist.TorchDistribution:
+    def prior(self, earlier: Earlier) -> dist.TorchDistribution:
         return dist.HalfCauchy(self.prior_scale, validate_args=False).to_event(1)
 
-    def constrain(self, free: Tensor, earlier: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | float]:
+    def constrain(self, free: Tensor, earlier: Earlier) -> tuple[Tensor, Tensor | float]:
         return free.exp(), free.sum(-1)
 
-    def unconstrain(self, values: Tensor, earlier: Mapping[str, Tensor]) -> Tensor:
+    def unconstrain(self, values: Tensor, earlier: Earlier) -> Tensor:
         return values.log()
 
 
 class Residuals(Scales):
     """Standard deviations of continuous answers. Near zero no grid could resolve the trait."""
 
-    def __init__(self, name: str, parameters: Sequence[Parameter], device: torch.device) -> None:
-        super().__init__(name, parameters, device)
-        self.limits = (math.log(0.01), math.inf)
+    limits = (math.log(0.01), math.inf)
 
 
 class Simplexes(Site):
-    """Probability vectors of one length with Dirichlet priors, whose concentration is `prior_scale`."""
+    """Probability vectors of one length with Dirichlet priors. Each sums to its mass, what its fixed entries leave."""
 
     support = "probability"
 
-    def __init__(self, name: str, parameters: Sequence[Parameter], length: int, device: torch.device) -> None:
-        super().__init__(name, parameters, device)
-        self.shape = (len(parameters) // length, length)
-        self.free_size = self.shape[0] * (length - 1)
+    def __init__(
+        self, name: str, vectors: Sequence[Sequence[Parameter]], masses: Sequence[float], device: torch.device
+    ) -> None:
+        super().__init__(name, list(itertools.chain(*vectors)), device)
+        self.shape = (len(vectors), len(vectors[0]))
+        self.free_size = self.shape[0] * (self.shape[1] - 1)
+        self._masses = self.unit.new_tensor(masses)
 
-    def prior(self, earlier: Mapping[str, Tensor]) -> dist.TorchDistribution:
+    def prior(self, earlier: Earlier) -> dist.TorchDistribution:
         return dist.Dirichlet(self.prior_scale.view(self.shape), validate_args=False).to_event(1)
 
-    def constrain(self, free: Tensor, earlier: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | float]:
+    def constrain(self, free: Tensor, earlier: Earlier) -> tuple[Tensor, Tensor | float]:
         vectors, length = self.shape
         # Categories run along the second-last axis, because softmax is slow over a short last one.
         logits = torch.nn.functional.pad(free.unflatten(-1, (length - 1, vectors)), (0, 0, 1, 0))
         log_values = logits.log_softmax(-2)
-        return log_values.exp().mT.flatten(-2), log_values.sum((-2, -1))
+        return (log_values.exp() * self._masses).mT.flatten(-2), log_values.sum((-2, -1))
 
-    def unconstrain(self, values: Tensor, earlier: Mapping[str, Tensor]) -> Tensor:
+    def unconstrain(self, values: Tensor, earlier: Earlier) -> Tensor:
         log_values = values.unflatten(-1, self.shape).log()
         return (log_values[..., 1:] - log_values[..., :1]).mT.flatten(-2)
 
+    def to_pyro(self, units: Tensor) -> Tensor:
+        return units.unflatten(-1, self.shape) / self._masses[:, None]
+
+    def from_pyro(self, held: Tensor) -> Tensor:
+        return (held * self._masses[:, None]).flatten(-2)
+
+
+def correlation_matrix(entries: Tensor) -> Tensor:
+    """The matrices whose entries below the diagonal, row by row, are `entries` (..., pairs)."""
+    size = round((1 + math.sqrt(1 + 8 * entries.shape[-1])) / 2)
+    rows, columns = torch.tril_indices(size, size, -1, device=entries.device)
+    lower = (
+        entries.new_zeros(*entries.shape[:-1], size * size)
+        .index_copy(-1, rows * size + columns, entries)
+        .unflatten(-1, (size, size))
+    )
+    return lower + lower.mT + torch.eye(size, dtype=entries.dtype, device=entries.device)
+
+
+class _LKJ(dist.TorchDistribution):
+    """Pyro's own goes through a transform that raises an error wherever rounding spoils a far draw."""
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
+    support = dist.constraints.corr_matrix
+
+    def __init__(self, size: int, concentration: Tensor) -> None:
+        self._size, self._concentration = size, concentration
+        super().__init__(concentration.shape, torch.Size([size, size]), validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "_LKJ":
+        return _LKJ(self._size, self._concentration.expand(*batch_shape))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        lower = dist.LKJCholesky(self._size, self._concentration).sample(torch.Size(sample_shape))
+        return lower @ lower.mT
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        # At the identity the two densities are equal.
+        at_identity = dist.LKJCholesky(self._size, self._concentration, validate_args=False).log_prob(
+            torch.eye(self._size).to(value)
+        )
+        return at_identity + (self._concentration - 1) * value.slogdet().logabsdet
+
+
+class Correlations(Site):
+    """The entries below the diagonal of one correlation matrix, with an LKJ prior."""
+
+    support = "correlation"
+    limits = (-2.5, 2.5)
+
+    def __init__(self, name: str, parameters: Sequence[Parameter], device: torch.device) -> None:
+        super().__init__(name, parameters, device)
+        self.shape = tuple(correlation_matrix(self.unit).shape)
+        self._below = torch.tril_indices(self.shape[0], self.shape[0], -1, device=device)
+        self._transform = torch.distributions.transforms.CorrCholeskyTransform()
+
+    def prior(self, earlier: Earlier) -> dist.TorchDistribution:
+        return _LKJ(self.shape[0], self.prior_scale[0])
+
+    def constrain(self, free: Tensor, earlier: Earlier) -> tuple[Tensor, Tensor | float]:
+        lower = self._transform(free)
+        powers = torch.arange(self.shape[0] - 1, -1, -1, dtype=free.dtype, device=free.device)
+        to_matrix = (lower.diagonal(dim1=-2, dim2=-1).log() * powers).sum(-1)
+        return self.from_pyro(lower @ lower.mT), self._transform.log_abs_det_jacobian(free, lower) + to_matrix
+
+    def unconstrain(self, values: Tensor, earlier: Earlier) -> Tensor:
+        return self._transform.inv(torch.linalg.cholesky_ex(correlation_matrix(values)).L)
+
+    def to_pyro(self, units: Tensor) -> Tensor:
+        return correlation_matrix(units)
+
+    def from_pyro(self, held: Tensor) -> Tensor:
+        return held[..., self._below[0], self._below[1]]
+
+
+class Derived(Site):
+    """Values that are no parameters: constants, or a `formula` of all the values before them."""
+
+    sampled = False
+
+    def __init__(
+        self, name: str, parameters: Sequence[Parameter], formula: Callable[[Tensor], Tensor], device: torch.device
+    ) -> None:
+        super().__init__(name, parameters, device)
+        self._formula = formula
+
+    def constrain(self, free: Tensor, earlier: Earlier) -> tuple[Tensor, Tensor | float]:
+        return self._formula(torch.cat([free, *earlier.values()], -1)), 0.0
+
+    def unconstrain(self, values: Tensor, earlier: Earlier) -> Tensor:
+        return values[..., :0]
+
 
 class Effects(Site):
-    """Random effects, each Normal(0, effect_sd[owner]).
+    """Random effects, each Normal(0, effect_sd).
 
     An effect is effect_sd^centring times its free coordinate. The posterior is nearest to Gaussian when
     `centring` is the share of the effect's prior variance that the data leave.
 
     Attributes
     ----------
-    factors : for each owner, the row of `Rows.factors` that holds its levels.
+    owners : the position of each effect's SD among the values.
+    factors : for each set of effects with one name, the row of `Rows.factors` that holds its levels.
     blocks : the number of sets of effects that share no respondent. Effect i is in set i % blocks.
     """
 
-    def __init__(
-        self, parameters: Sequence[Parameter], owners: Sequence[int], factors: Sequence[int], device: torch.device
-    ) -> None:
-        super().__init__("effect", parameters, device)
-        self.factors = list(factors)
-        levels = Counter(owners)
-        self.blocks = levels[0] if len(set(factors)) == 1 else 1
-        self.finest_factor = factors[levels.most_common(1)[0][0]]
-        self.owners = torch.tensor(owners, device=device)
+    def __init__(self, parameters: Sequence[Parameter], owners: Tensor, factors: Sequence[tuple[int, int]]) -> None:
+        super().__init__("effect", parameters, owners.device)
+        self.owners, self.factors = owners, [factor for factor, _ in factors]
+        self.finest_factor, levels = max(factors, key=lambda pair: pair[1])
+        self.blocks = levels if len(set(self.factors)) == 1 else 1
         self.centring = torch.zeros_like(self.unit)
 
-    def spread(self, earlier: Mapping[str, Tensor]) -> Tensor:
-        return earlier["effect_sd"].index_select(-1, self.owners)
+    def spread(self, values: Tensor) -> Tensor:
+        return values.index_select(-1, self.owners)
 
-    def prior(self, earlier: Mapping[str, Tensor]) -> dist.TorchDistribution:
-        return dist.Normal(self.prior_mean, self.spread(earlier), validate_args=False).to_event(1)
+    def _spread(self, earlier: Earlier) -> Tensor:
+        return self.spread(torch.cat([piece for name, piece in earlier.items() if name != self.name], -1))
 
-    def constrain(self, free: Tensor, earlier: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | float]:
-        log_factor = self.centring * self.spread(earlier).log()
+    def prior(self, earlier: Earlier) -> dist.TorchDistribution:
+        return dist.Normal(self.prior_mean, self._spread(earlier) * self.unit, validate_args=False).to_event(1)
+
+    def constrain(self, free: Tensor, earlier: Earlier) -> tuple[Tensor, Tensor | float]:
+        log_factor = self.centring * self._spread(earlier).log()
         return free * log_factor.exp(), log_factor.sum(-1)
 
-    def unconstrain(self, values: Tensor, earlier: Mapping[str, Tensor]) -> Tensor:
-        return values / self.spread(earlier) ** self.centring
+    def unconstrain(self, values: Tensor, earlier: Earlier) -> Tensor:
+        return values / self._spread(earlier) ** self.centring

@@ -32,11 +32,18 @@ class Specification(Settings):
         """The columns of groups and random-effect levels."""
 
     @abstractmethod
+    def covariate_columns(self) -> list[str]: ...
+
+    @abstractmethod
+    def required_columns(self) -> list[str]:
+        """The columns that no row may lack: groups and covariates."""
+
+    @abstractmethod
     def nonresponse_columns(self) -> list[str]: ...
 
     @abstractmethod
-    def tally(self, coding: Coding, data: Data | None) -> Tally:
-        """What the program needs to know of the fitted rows. Without rows, every answer counts as given."""
+    def tally(self, coding: Coding, data: Data) -> Tally:
+        """What the program needs to know of the fitted rows."""
 
     @abstractmethod
     def program(self, nonresponse: Nonresponse, tally: Tally, device: torch.device) -> Program: ...

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,15 +10,54 @@ from torch import Tensor
 from latentsurvey.data.rows import Rows
 
 
+@dataclass(frozen=True)
+class Input:
+    """A short vector that a term's formula takes for each state, item and row.
+
+    Attributes
+    ----------
+    places : (vector, summands, states, items, rows): where it lies in the values. The last three axes broadcast.
+    design : (summands, rows): the weights of a linear predictor. Without them there is one summand.
+    effects : whether these are random effects.
+    """
+
+    places: Tensor
+    design: Tensor | None = None
+    effects: bool = False
+
+    @classmethod
+    def of(cls, places: Tensor) -> "Input":
+        """From (vector, states, items, rows)."""
+        return cls(places.unsqueeze(1))
+
+    def gather(self, values: Tensor) -> Tensor:
+        """(..., vector, states, items, rows)"""
+        picked = values.index_select(-1, self.places.flatten()).unflatten(-1, self.places.shape)
+        if self.design is None:
+            return picked.squeeze(-4)
+        if self.places.shape[-1] == 1:
+            return picked.squeeze(-1).movedim(-3, -1) @ self.design.to(values.dtype)
+        return (picked * self.design.to(values.dtype)[:, None, None]).sum(-4)
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """One state for each row: its `index` (rows,) among the shared states, if it has one, and its `points`."""
+
+    index: Tensor | None
+    points: Tensor
+    states: int = 1
+
+
 class Term(ABC):
     """Items that share one formula.
 
-    The formula is elementwise over (states, items, rows) in a few parameters that are gathered from the
-    vector of values. That is all that autograd needs to give every row's scores and curvature at once.
+    The formula is elementwise over (states, items, rows) in a few inputs that are gathered from the vector of
+    values. That is all that autograd needs to give every row's scores and curvature at once.
 
-    If the parameters are the same in every row, the term is *tabled*: it is evaluated once at a few answers,
-    its knots, and the rows enter through a matrix product with their features. Where the methods below take
-    `rows`, None stands for the knots.
+    If the inputs are the same in every row, the term is *tabled*: it is evaluated once at a few answers, its
+    knots, and the rows enter through a matrix product with their features. Where the methods below take `rows`,
+    None stands for the knots. `points` are the states' coordinates, (..., dimensions, states, 1, 1 or rows).
     """
 
     @property
@@ -25,40 +65,55 @@ class Term(ABC):
     def items(self) -> int: ...
 
     @property
-    @abstractmethod
-    def knots(self) -> int: ...
-
-    @property
-    def effects(self) -> int:
-        """How many of the parameters, the last ones, are random effects that differ by row."""
+    def knots(self) -> int:
+        """0 for a term that is not tabled."""
         return 0
 
     @property
-    def tabled(self) -> bool:
-        return not self.effects
+    def dimensions(self) -> Sequence[int]:
+        """The coordinates that it reads."""
+        return ()
 
     @abstractmethod
-    def positions(self, rows: Rows | None) -> Sequence[Tensor]:
-        """Where each parameter of the formula lies in the values. Each broadcasts to (states, items, rows)."""
+    def inputs(self, rows: Rows | None) -> Sequence[Input]: ...
 
     @abstractmethod
-    def log_prob(self, parameters: Sequence[Tensor], states: Tensor, rows: Rows | None) -> Tensor:
-        """(..., states, items, rows), 0 where there is no answer. `states` is (states, 1, 1 or rows)."""
+    def log_prob(self, inputs: Sequence[Tensor], points: Tensor, rows: Rows | None) -> Tensor:
+        """(..., states, items, rows), 0 where there is no answer."""
 
-    @abstractmethod
     def write_features(self, rows: Rows, out: Tensor) -> None:
         """Fill `out` (items, knots, rows) so that weighting the knots by it gives each row's log-probability."""
+        out.fill_(1)
 
-    @abstractmethod
-    def write_answers(self, values: Tensor, states: Tensor, out: Rows, generator: torch.Generator | None) -> None:
-        """Overwrite these items' answers in `out` with draws, given one vector of values and each row's state."""
+    def describe(self, values: Tensor, rows: Rows) -> Tensor:
+        """(anything, rows): what an encoder should see of these rows, at the current estimate `values`."""
+        features = values.new_empty(self.items, self.knots, len(rows))
+        self.write_features(rows, features)
+        return features.flatten(0, 1)
 
-    def offsets(self, values: Tensor, rows: Rows) -> Tensor:
-        """(items, rows): the sum of each row's known random effects, at one vector of values."""
-        return values.new_zeros(self.items, len(rows))
+    def write_answers(self, values: Tensor, chosen: Chosen, out: Rows, generator: torch.Generator | None) -> None:  # noqa: B027
+        """Draw these items' missing answers in `out`. A structural term has none."""
 
-    def gather(self, values: Tensor, rows: Rows | None) -> list[Tensor]:
-        return [values.index_select(-1, at.flatten()).unflatten(-1, at.shape) for at in self.positions(rows)]
+    def spread_inputs(self, states: int, rows: Rows | None) -> list[Input]:
+        """The inputs for so many states. One that differs by class is repeated for each node within a class."""
+        return [
+            own
+            if own.places.shape[2] in (1, states)
+            else replace(own, places=own.places.repeat_interleave(states // own.places.shape[2], 2))
+            for own in self.inputs(rows)
+        ]
 
-    def evaluate(self, values: Tensor, states: Tensor, rows: Rows | None) -> Tensor:
-        return self.log_prob(self.gather(values, rows), states, rows)
+    def evaluate(self, values: Tensor, points: Tensor, rows: Rows | None) -> Tensor:
+        inputs = [own.gather(values) for own in self.spread_inputs(points.shape[-3], rows)]
+        return self.log_prob(inputs, points.to(values.dtype), rows)
+
+
+def at_chosen(inputs: Sequence[Input], values: Tensor, chosen: Chosen) -> list[Tensor]:
+    """The inputs (vector, 1, items, rows) in each row's own state."""
+    gathered = []
+    for tensor in (own.gather(values) for own in inputs):
+        if chosen.index is not None and tensor.shape[1] > 1:
+            index = chosen.index // (chosen.states // tensor.shape[1])
+            tensor = tensor.expand(-1, -1, -1, len(index)).take_along_dim(index[None, None, None], 1)
+        gathered.append(tensor)
+    return gathered

@@ -1,8 +1,9 @@
 """The result of fitting any model by any method."""
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -12,14 +13,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis import error_rates, imputation, scores, simulation, summary
+from latentsurvey.analysis import scores, simulation
 from latentsurvey.data import coding, source, stream
+from latentsurvey.data.columns import Selection
 from latentsurvey.data.options import DataOptions
 from latentsurvey.data.rows import Rows
 from latentsurvey.design.spec import Design
 from latentsurvey.errors import InputError
 from latentsurvey.inference.options import FitOptions
 from latentsurvey.inference.run import Outcome
+from latentsurvey.program.covariates import gaps, patched
 from latentsurvey.program.program import Program
 from latentsurvey.program.specification import Specification
 from latentsurvey.reporting.terminal import render
@@ -57,23 +60,17 @@ class Fit:
         """Each parameter's estimate, SD and 95% interval, its status, and the parts of its name."""
         return self._summary.copy()
 
-    def items(self) -> pd.DataFrame:
-        """A trait model's estimates, one item to a row, with difficulty = threshold ÷ discrimination."""
-        return summary.item_table(self._summary)
-
-    def error_rates(self) -> pd.DataFrame:
-        """How often each indicator errs, beside the observed and the true prevalence.
-
-        With two classes these are false-positive and false-negative rates with their intervals. With more
-        they are a misclassification matrix: a row for each true class and a column for each answer.
-        """
-        return error_rates.error_rates(self._program, self._summary)
-
     def draws(self) -> pd.DataFrame:
         """Posterior draws, with a column for each estimated row of the summary."""
         if self.options.method == "mle":
             raise InputError("Maximum likelihood has no posterior draws. Fit with method = 'svi'.")
-        draws = self._program.report(self._outcome.joint_draws).numpy(force=True)
+        return self._draws()
+
+    def _draws(self) -> pd.DataFrame:
+        """Under maximum likelihood they are from the estimate's normal approximation."""
+        outcome = self._outcome
+        effects = outcome.effects * self._program.layout.unit[outcome.draws.shape[1] :]
+        draws = torch.cat([outcome.reported[: len(effects)], effects], 1).numpy(force=True)
         return pd.DataFrame(draws, columns=self._summary.index).loc[:, self._summary["status"] != "not estimated"]
 
     def _pieces(self, data: Any, keep: Sequence[str], reading: dict[str, Any]) -> Iterator[tuple[Rows, pd.DataFrame]]:
@@ -90,7 +87,7 @@ class Fit:
                 yield self._on_device(self._fitted_data), pd.DataFrame(index=self._fitted_data.index)
                 return
         options = DataOptions(**dict(options) | reading)
-        names = [*(column.name for column in (*known.items, *known.factors)), *keep]
+        names = [*(column.name for column in (*known.items, *known.factors)), *known.numbers, *keep]
         streamed = stream.is_streamed(data, options)
         for frame in (
             stream.Stream(data, options, lambda _: names).frames()
@@ -109,12 +106,32 @@ class Fit:
             self._program, self._outcome, self.options.method != "mle", self.metrics["n"]
         )
 
-    def score_batches(self, data: Any = None, *, keep: Sequence[str] = (), **reading: Any) -> Iterator[pd.DataFrame]:
-        """`scores` piece by piece, for a file that is larger than memory."""
-        for rows, kept in self._pieces(data, keep, reading):
-            yield kept.assign(**scores.score(self._program, self._outcome, self._scoring_values, rows))
+    def _usable(self, rows: Rows, strict: bool = False) -> tuple[Rows, Tensor]:
+        """The rows, and which of them lack a group or covariate. That is an error unless the fit dropped such rows."""
+        missing = gaps(self._program.coding, self.model.required_columns(), rows)
+        for name, gap in missing.items():
+            if count := int(
+                (gap if strict else gap & (rows.answered() > 0) & (not self.data_options.drop_missing)).sum()
+            ):
+                raise InputError(
+                    f"{count:,} respondents have no {name!r}, or one that the fit has not seen. Drop them, or fill it in."
+                )
+        lacking = torch.stack([torch.zeros_like(rows.counts, dtype=torch.bool), *missing.values()]).any(0)
+        return patched(rows, lacking) if missing else rows, lacking
 
-    def scores(self, data: Any = None, *, keep: Sequence[str] = (), **reading: Any) -> pd.DataFrame:
+    def score_batches(self, data: Any = None, *, keep: Selection = "", **reading: Any) -> Iterator[pd.DataFrame]:
+        """`scores` piece by piece, for a file that is larger than memory."""
+        for piece, kept in self._pieces(data, [keep] if isinstance(keep, str) and keep else keep, reading):
+            rows, lacking = self._usable(piece)
+            table = scores.score(self._program, self._outcome, self._scoring_values, rows)
+            if lacking.any():
+                table = table.mask(pd.Series(lacking.numpy(force=True)), axis=0)
+            table["answered"] = self._program.nonresponse.strip(rows).answered().numpy(force=True)
+            for name in set(kept) & set(table):
+                raise InputError(f"`keep` names {name!r}, which is a column of the scores. Rename it.")
+            yield kept.assign(**{str(name): table[name].array for name in table})
+
+    def scores(self, data: Any = None, *, keep: Selection = "", **reading: Any) -> pd.DataFrame:
         """Each row's `trait` and `trait_sd`, or its class probabilities and likeliest `class`, and items `answered`.
 
         Parameters
@@ -140,7 +157,12 @@ class Fit:
 
         def completed(values: Tensor) -> Iterator[pd.DataFrame]:
             for rows, kept in pieces:
-                frame = simulation.as_frame(known, imputation.complete(self._program, values, rows, generator))
+                usable, lacking = self._usable(rows)
+                drawn = simulation.completed(self._program, values, usable, generator)
+                drawn = replace(
+                    drawn, codes=rows.codes.where(lacking, drawn.codes), values=rows.values.where(lacking, drawn.values)
+                )
+                frame = simulation.as_frame(known, self._program.nonresponse.strip(drawn))
                 yield frame[self.model.columns()].set_axis(kept.index)
 
         return [pd.concat(completed(draws[at])) for at in torch.randperm(len(draws), generator=generator)[:imputations]]
@@ -151,13 +173,18 @@ class Fit:
         Parameters
         ----------
         respondents
-            A number, by default that of the fit, to be spread evenly over any groups and interviewers. Or data
-            that gives each row's.
+            A number, to be spread evenly over any groups and interviewers, or data that gives each row's groups,
+            interviewers and covariates. By default, those of the fitted data if it is at hand, and else as many.
         """
-        respondents = round(self.metrics["n"]) if respondents is None else respondents
-        return simulation.simulate(
-            self._program, self._outcome.values, respondents, torch.Generator().manual_seed(seed)
-        )
+        generator = torch.Generator().manual_seed(seed)
+        if respondents is None and isinstance(self._fitted_data, coding.Coded):
+            rows = as_rows(self._fitted_data, self._program.nonresponse)
+            rows, _ = self._usable(rows)
+            rows = rows[torch.repeat_interleave(rows.counts.round().long())]
+        else:
+            respondents = round(self.metrics["n"]) if respondents is None else respondents
+            rows, _ = self._usable(simulation.blank_rows(self._program.coding, respondents, generator), strict=True)
+        return simulation.simulate(self._program, self._outcome.values, rows, generator)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the fit, and nothing about any respondent, into `folder`. `latentsurvey.load` reads it back."""
@@ -170,7 +197,7 @@ class Fit:
             "data": self.data_options.model_dump(mode="json", exclude_none=True),
             "design": self.design and self.design.model_dump(mode="json"),
             "coding": self._program.nonresponse.observed.model_dump(mode="json"),
-            "parameters": [str(name) for name in layout.names],
+            "parameters": [str(name) for name in itertools.compress(layout.names, layout.sampled.tolist())],
             "numbers": list(numbers),
             "summary": self._summary.drop(columns=list(numbers)).reset_index().to_dict("list"),
             "history": self.history.to_dict("list"),
@@ -178,11 +205,14 @@ class Fit:
             "notes": self.notes,
         }
         tensors = {
-            "estimate": layout.to_units(outcome.values),
-            "draws": layout.to_units(outcome.draws),
+            "estimate": layout.to_units(outcome.values)[layout.sampled],
+            "draws": layout.to_units(outcome.draws)[:, layout.shared.sampled],
             "effects": outcome.effects * layout.unit[len(layout.shared) :],
             "summary": torch.tensor(numbers.to_numpy().copy()),
         }
+        if self._program.computes:
+            # Averages over the respondents could not be computed again without them.
+            tensors["reported"] = outcome.reported
         tensors |= {f"tally.{name}": tensor for name, tensor in self._program.tally.items()}
         tensors |= {f"encoder.{name}": tensor for name, tensor in outcome.encoder.items()}
         storage.write(Path(folder).expanduser() / storage.FILE_NAME, header, tensors)

@@ -2,10 +2,11 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,8 @@ from latentsurvey.reporting.tensorboard import TensorBoard
 from latentsurvey.results.checkpoints import Checkpoints
 from latentsurvey.results.fit import Fit
 from latentsurvey.results.problem import Problem
+
+R = TypeVar("R", bound=Fit)
 
 
 def _per_respondent(program: Program, rows: Data) -> Callable[[Tensor], float]:
@@ -51,7 +54,14 @@ def _board(problem: Problem, folder: Path, resume: bool) -> TensorBoard:
     return TensorBoard(folder, problem.program, settings, held_out, resume)
 
 
-def fit(problem: Problem, started: float, log_dir: Path | None, resume: bool) -> Fit:
+def fit(
+    result: type[R],
+    problem: Problem,
+    start: Mapping[str, float] | None,
+    started: float,
+    log_dir: Path | None,
+    resume: bool,
+) -> R:
     options, program, first = problem.options, problem.program, problem.ranks.rank == 0
     steps: list[Step] = []
     observers: list[Callable[[Step], None]] = [steps.append]
@@ -67,7 +77,7 @@ def fit(problem: Problem, started: float, log_dir: Path | None, resume: bool) ->
             if first:
                 observers.append(board := stack.enter_context(closing(_board(problem, log_dir, resume))))
         try:
-            outcome = infer(run)
+            outcome = infer(run, start)
         except KeyboardInterrupt:
             run.journal.flush()
             raise
@@ -80,7 +90,7 @@ def fit(problem: Problem, started: float, log_dir: Path | None, resume: bool) ->
             checkpoints.remove()
     for reason in outcome.problems:
         warnings.warn(f"The fit has not converged: {reason}.", ConvergenceWarning, stacklevel=3)
-    return Fit(
+    return result(
         model=problem.model,
         options=options,
         data_options=problem.reading,

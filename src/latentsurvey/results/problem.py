@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from latentsurvey.data import coding, source, stream
 from latentsurvey.data.blocks import Collector
 from latentsurvey.data.coding import Coded, Coding
-from latentsurvey.data.columns import select
+from latentsurvey.data.columns import Selection, select
 from latentsurvey.data.options import DataOptions
 from latentsurvey.data.ranks import ALONE, Ranks
 from latentsurvey.data.rows import Data, Rows
@@ -21,6 +22,7 @@ from latentsurvey.design.spec import Design
 from latentsurvey.errors import InputError
 from latentsurvey.inference.options import FitOptions, choose_device
 from latentsurvey.inference.run import Sampling, Scores
+from latentsurvey.program.covariates import gaps, patched
 from latentsurvey.program.identification import require_identified
 from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.program.specification import Specification
@@ -28,8 +30,20 @@ from latentsurvey.program.specification import Specification
 
 def as_rows(coded: Coded, nonresponse: Nonresponse) -> Rows:
     """The model's part of coded data, which comes before a design's."""
-    factors = coded.factors[: len(nonresponse.observed.factors)]
-    return nonresponse.extend(Rows.from_numpy(coded.codes, coded.values, factors, coded.counts))
+    own = nonresponse.observed
+    conditions = coded.factors[: len(own.factors)], coded.numbers[: len(own.numbers)]
+    return nonresponse.extend(Rows.from_numpy(coded.codes, coded.values, *conditions, coded.counts))
+
+
+def split_covariates(model: Specification, frame: pd.DataFrame, categorical: Selection) -> tuple[list[str], list[str]]:
+    """The model's factors, its categorical covariates among them, and its numeric covariates."""
+    covariates = model.covariate_columns()
+    for name in [categorical] if isinstance(categorical, str) else categorical:
+        if not any(name.casefold().startswith(column.casefold()) for column in covariates):
+            raise InputError(f"`categorical` names {name!r}, which is not one of the model's covariates.")
+    factors = [*model.factor_columns(), *select(categorical, covariates)]
+    numbers = [name for name in covariates if name not in factors and coding.is_numeric(frame, name)]
+    return list(dict.fromkeys([*factors, *(name for name in covariates if name not in numbers)])), numbers
 
 
 class Problem:
@@ -51,7 +65,12 @@ class Problem:
         self._stream: stream.Stream | None = None
         self.coded: Coded | None = None
         self._coding = self._learn()
-        own = Coding(items=self._coding.items, factors=self._coding.factors[: len(self.model.factor_columns())])
+        factors, numbers = self._coding.factors, self._coding.numbers
+        own = Coding(
+            items=self._coding.items,
+            factors=factors[: len(factors) - len(self._columns.factors)],
+            numbers=numbers[: len(numbers) - len(self._columns.numbers)],
+        )
         self.nonresponse = Nonresponse(own, self.model.nonresponse_columns())
         self._cached: list[tuple[Rows, Placement | None, Rows | None, dict[str, float]]] = []
         self.lacking = Counter[str]()
@@ -59,12 +78,18 @@ class Problem:
         self.nonresponse.require_gaps(self.rows)
         tally = self.model.tally(self.nonresponse.coding, self.rows)
         self.program = self.model.program(self.nonresponse, tally, self.rows.device)
-        require_identified(self.program, self.rows.preview)
+        self.program.population, self.program.weight_scale = (
+            self.rows.preview,
+            self.sampling.sample.scale if self.sampling else 1,
+        )
+        self.program.require_usable(self.rows)
+        require_identified(self.program, self.rows.preview, with_priors=options.method != "mle")
 
     def _choose(self, header: list[str]) -> list[str]:
         self.model = self.model.resolved(header)
         self._columns = DesignColumns(self.design or Design(), header)
-        own = [*self.model.columns(), *self.model.factor_columns(), *filter(None, [self.reading.counts])]
+        conditions = dict.fromkeys([*self.model.factor_columns(), *self.model.covariate_columns()])
+        own = [*self.model.columns(), *conditions, *filter(None, [self.reading.counts])]
         for column, uses in Counter(select(own, header)).items():
             if uses > 1:
                 raise InputError(f"The column {column!r} is used {uses} times. Check the ranges in `items`.")
@@ -74,11 +99,19 @@ class Problem:
         ranks = self.ranks
         if stream.is_streamed(self.source, self.reading, sharded=ranks.size > 1):
             self._stream = stream.Stream(self.source, self.reading, self._choose, (ranks.rank, ranks.size))
-            items, factors = self.model.requests(), [*self.model.factor_columns(), *self._columns.factors]
-            return stream.learn_stream(self._stream, items, factors, self.reading, self._columns.numbers, ranks.gather)
-        frame = source.load(self.source, self.reading, self._choose)
-        factors = [*self.model.factor_columns(), *self._columns.factors]
-        learned, self.coded = coding.learn(frame, self.model.requests(), factors, self.reading, self._columns.numbers)
+            frame = self._stream.empty
+        else:
+            frame = source.load(self.source, self.reading, self._choose)
+        factors, numbers = split_covariates(self.model, frame, self.reading.categorical)
+        settings = (
+            self.model.requests(),
+            [*factors, *self._columns.factors],
+            self.reading,
+            [*numbers, *self._columns.numbers],
+        )
+        if self._stream is not None:
+            return stream.learn_stream(self._stream, *settings, ranks.gather)
+        learned, self.coded = coding.learn(frame, *settings)
         return learned
 
     def _own_coded(self) -> Iterator[Coded]:
@@ -109,10 +142,19 @@ class Problem:
                     counts=torch.binomial(whole, torch.full_like(whole, self.options.holdout), generator=generator),
                 )
                 rows = replace(rows, counts=rows.counts - aside.counts)
+            respondents = rows.counts
+            if missing := gaps(self.nonresponse.observed, self.model.required_columns(), rows):
+                # A row without answers is not fitted, so it may lack anything.
+                counts = rows.counts * rows.is_informative()
+                lacking = {name: count for name, gap in missing.items() if (count := float(counts[gap].sum()))}
+                unusable = torch.stack(list(missing.values())).any(0)
+                rows, aside = patched(rows, unusable), None if aside is None else patched(aside, unusable)
             if self.design:
-                placement, lacking = self._columns.place(
-                    replace(coded, counts=rows.counts.numpy()), rows.is_informative(), self._coding.factors
+                # Dropped rows keep their place in the design, like those outside a domain.
+                placement, more = self._columns.place(
+                    replace(coded, counts=respondents.numpy()), rows.is_informative(), self._coding.factors
                 )
+                placement, lacking = placement.without(unusable) if missing else placement, lacking | more
                 rows = replace(rows, counts=rows.counts * placement.weights)
                 aside = None if aside is None else replace(aside, counts=aside.counts * placement.weights)
             if self.coded is not None:

@@ -1,0 +1,53 @@
+"""Ordered answers, by cumulative logits."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from latentsurvey.data.coding import ItemCoding
+from latentsurvey.items.base import Item, ogive_start
+from latentsurvey.program.declarations import Declarations
+from latentsurvey.program.names import Name
+from latentsurvey.program.priors import Priors
+from latentsurvey.program.sites import Parameter
+
+
+class Ordinal(Item):
+    """Samejima's graded responses: logit P(answer ≥ c) = discrimination · trait − threshold[c].
+
+    Examples
+    --------
+    >>> Ordinal("agree", categories=["Never", "Sometimes", "Always"]).family
+    'ordinal'
+    """
+
+    scale = "ordered"
+
+    family: Literal["ordinal"] = "ordinal"
+
+    def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
+        names = [Name.of("threshold", item=item.name, category=label, group=group) for label in item.labels[1:]]
+        declared.add(Parameter(name, priors.threshold_sd or 5.0, follows=place > 0) for place, name in enumerate(names))
+        return names
+
+    def start(self, shares: Sequence[float], correlations: Sequence[float]) -> tuple[list[float], list[float]]:
+        slope, cuts = ogive_start(shares, correlations[0])
+        return [slope], cuts
+
+    def pick(self, places: Tensor, answers: Tensor) -> Tensor:
+        sides = torch.stack([answers.long() - 1, answers.long()]).clamp(0, len(places) - 1)
+        return places.take_along_dim(sides.expand(2, places.shape[1], -1), 0)
+
+    def log_prob(self, own: Tensor, signal: Tensor, offset: Tensor, answers: Tensor, size: int) -> Tensor:
+        below, above = own.unbind(-4)
+        # An end category's open side gets a threshold so far out that its factors are exactly 1.
+        below, above = below - 500 * (answers == 0), above + 500 * (answers == size - 1)
+        # A difference of two sigmoids, written as a product, which keeps its precision far out in the tails.
+        width = (-(below - above).expm1()).log()
+        return logsigmoid(signal + (offset - below)) + logsigmoid((above - offset) - signal) + width
+
+    def draw(self, own: Tensor, predictor: Tensor, uniform: Tensor) -> Tensor:
+        return (predictor + uniform.logit() > own).sum(0)

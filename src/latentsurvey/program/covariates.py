@@ -1,0 +1,136 @@
+"""Groups and covariates: the columns about a respondent that a model conditions on."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.coding import Coding
+from latentsurvey.data.rows import Data, Rows
+from latentsurvey.errors import InputError
+
+MAX_COLUMNS = 500
+
+
+def factor_row(coding: Coding, name: str) -> int:
+    return [factor.name for factor in coding.factors].index(name)
+
+
+def term_columns(terms: Iterable[str]) -> list[str]:
+    """The columns in terms such as "age" and "age:region"."""
+    return list(dict.fromkeys(column for term in terms for column in term.split(":")))
+
+
+def gaps(coding: Coding, columns: Iterable[str], rows: Rows) -> dict[str, Tensor]:
+    """For those of the columns that some rows lack, which rows they are. A level that a fit has not seen is lacking."""
+    masks = {
+        name: rows.numbers[coding.numbers.index(name)].isnan()
+        if name in coding.numbers
+        else rows.factors[factor_row(coding, name)] < 0
+        for name in columns
+    }
+    return {name: mask for name, mask in masks.items() if mask.any()}
+
+
+def patched(rows: Rows, lacking: Tensor) -> Rows:
+    """The rows with harmless stand-ins in those that lack a column, and no count for them."""
+    factors, numbers = rows.factors.clamp_min(0).where(lacking, rows.factors), rows.numbers.nan_to_num(0)
+    return replace(rows, factors=factors, numbers=numbers, counts=rows.counts.where(~lacking, 0))
+
+
+class Groups:
+    """The levels of a grouping column. Without one there is a single group, whose label is None."""
+
+    def __init__(self, coding: Coding, column: str | None) -> None:
+        self.column = column
+        self._row = None if column is None else factor_row(coding, column)
+        self.labels: Sequence[str | None] = [None] if self._row is None else coding.factors[self._row].labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def of(self, rows: Rows) -> Tensor:
+        return rows.factors.new_zeros(len(rows)) if self._row is None else rows.factors[self._row]
+
+
+class Covariates:
+    """The design matrix of some terms, with every column at mean 0 and SD 1 in the fitted data.
+
+    A categorical column gives an indicator for each level but the first. A number is centred before it
+    enters a product, so a main effect holds at the mean of whatever it interacts with.
+
+    Attributes
+    ----------
+    labels : such as "age", "region=North" and "age:region=North".
+    sds : of the columns in the user's units.
+    """
+
+    def __init__(self, coding: Coding, terms: Sequence[str], tally: Mapping[str, Tensor], device: torch.device) -> None:
+        self._products = {term: list(self._expand(coding, term)) for term in terms}
+        self.labels = [label for products in self._products.values() for label, _ in products]
+        self._centres = tally.get("covariate_means", torch.zeros(len(coding.numbers))).tolist()
+        known = [tally[f"moments({term})"] for term in terms if f"moments({term})" in tally]
+        self._means, sds = torch.cat([torch.zeros(2, 0, dtype=torch.float64), *known], 1).to(device)
+        self._sds, self.sds = sds, sds.tolist()
+
+    @staticmethod
+    def _expand(coding: Coding, term: str) -> Iterable[tuple[str, list[tuple[int, int | None]]]]:
+        """Each column of a term: its label, and for each of its factors a row of `Rows` and a level, if it has one."""
+        choices: list[list[tuple[str, int, int | None]]] = []
+        size = 1
+        for column in term.split(":"):
+            if column in coding.numbers:
+                choices.append([(column, coding.numbers.index(column), None)])
+            else:
+                row = factor_row(coding, column)
+                labels = coding.factors[row].labels
+                choices.append([(f"{column}={label}", row, level) for level, label in enumerate(labels) if level])
+            size *= len(choices[-1])
+        if not 0 < size <= MAX_COLUMNS:
+            raise InputError(
+                f"The covariate {term!r} gives {size:,} columns. It needs two or more levels, and the limit is {MAX_COLUMNS}."
+            )
+        for product in itertools.product(*choices):
+            yield ":".join(label for label, *_ in product), [(row, level) for _, row, level in product]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def _raw(self, rows: Rows) -> Tensor:
+        columns = []
+        for _, factors in itertools.chain(*self._products.values()):
+            parts = [
+                rows.numbers[row] - self._centres[row] if level is None else (rows.factors[row] == level).double()
+                for row, level in factors
+            ]
+            columns.append(torch.stack(parts).prod(0))
+        return torch.stack(columns)
+
+    def design(self, rows: Rows) -> Tensor:
+        """(columns, rows)"""
+        return (self._raw(rows) - self._means[:, None]) / self._sds[:, None]
+
+    @classmethod
+    def tally(cls, coding: Coding, terms: Iterable[str], data: Data) -> dict[str, Tensor]:
+        """The means and SDs that standardise the terms."""
+        if not (terms := list(dict.fromkeys(terms))):
+            return {}
+        tally = {"covariate_means": data.sum(lambda rows: rows.numbers @ rows.counts).cpu() / data.total}
+        for term in terms:
+            own = cls(coding, [term], tally, data.device)
+            mean, square = data.sum(own._sums).cpu() / data.total
+            for label in itertools.compress(own.labels, (square - mean**2 <= 1e-12 * square).tolist()):
+                raise InputError(
+                    f"The covariate {label!r} is the same for all fitted respondents. Leave it out, or merge levels."
+                )
+            tally[f"moments({term})"] = torch.stack([mean, (square - mean**2).sqrt()])
+        return tally
+
+    def _sums(self, rows: Rows) -> Tensor:
+        sums = [
+            torch.stack([(raw := self._raw(chunk)) @ chunk.counts, raw**2 @ chunk.counts])
+            for chunk in rows.chunks(2**16)
+        ]
+        return sum(sums, rows.counts.new_zeros(2, len(self)))

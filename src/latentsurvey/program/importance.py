@@ -1,0 +1,150 @@
+"""Three or more traits, summed over importance draws from each respondent's Laplace approximation.
+
+The draws are a function of the row and of fixed reference values. So the likelihood is smooth in the
+parameters, and a row gets the same draws in any chunk, on any rank, with nothing stored about it.
+
+They are rounded to a fine lattice, whose sum is as good as the integral. An item that measures one trait
+is then still a table, and a row's draws only look up its nodes.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.rows import Rows
+from latentsurvey.kernels import small
+from latentsurvey.kernels.derivatives import gradients
+from latentsurvey.kernels.mixture import projected_contrasts
+from latentsurvey.kernels.quadrature import even_grid
+from latentsurvey.program.mixture import TraitDistribution, add_up
+from latentsurvey.program.states import Space, States, monomials
+from latentsurvey.program.table import Table
+from latentsurvey.program.terms import Term
+
+MAX_DRAWS = 1024
+# A proposal that is a little too wide keeps the weights bounded.
+_WIDENING = 1.12
+_NEWTON_STEPS = 3
+
+
+def _shifts(rows: Rows, traits: int) -> Tensor:
+    """(traits, rows): numbers in [0, 1) that look random, but depend on a row's answers alone."""
+    digits = torch.cat([rows.codes.double(), (1024 * rows.values.nan_to_num(0.5)).round(), rows.factors.double()])
+    # Whole numbers this small multiply and add exactly, in whatever order.
+    multipliers = torch.randint(2**24, (traits, len(digits)), generator=torch.Generator().manual_seed(0)).to(digits)
+    return (multipliers @ digits).remainder(2**20 - 3) / (2**20 - 3)
+
+
+@dataclass(frozen=True, eq=False)
+class Importance(Space):
+    """The draws, and the lattice of `spacing` within `reach` that they are rounded to.
+
+    Attributes
+    ----------
+    items : the terms of the items.
+    reference : the values at which the proposals are made.
+    """
+
+    traits: int = field()
+    size: int
+    spacing: float
+    reach: float
+    items: Sequence[Term]
+    distribution: TraitDistribution | None
+    reference: Tensor
+
+    @cached_property
+    def _nodes(self) -> Tensor:
+        return even_grid(self.spacing, self.reach, self.reference.device)[0]
+
+    def tables(self, terms: Sequence[Term]) -> list[Table]:
+        points, zeros = self._nodes.expand(self.traits, -1), torch.zeros_like(self._nodes)
+        own = ([term for term in terms if term.knots and tuple(term.dimensions) == (t,)] for t in range(self.traits))
+        return [Table(tabled, points, zeros) for tabled in own]
+
+    @cached_property
+    def _lookups(self) -> list[tuple[Table, Tensor]]:
+        """Each trait's table, with the first and second differences (2 × nodes, features) of its entries."""
+        lookups = []
+        for table in self.tables(self.items):
+            first = torch.gradient(table.entries(self.reference), spacing=self.spacing, dim=0)[0]
+            lookups.append((table, torch.stack([first, torch.gradient(first, spacing=self.spacing, dim=0)[0]])))
+        return lookups
+
+    @cached_property
+    def _others(self) -> list[Term]:
+        return [term for term in self.items if not any(term in table.terms for table, _ in self._lookups)]
+
+    @cached_property
+    def _uniforms(self) -> Tensor:
+        return (
+            torch.quasirandom.SobolEngine(self.traits)
+            .draw(self.size // 2, dtype=torch.float64)
+            .T.to(self.reference.device)
+        )
+
+    def finer(self) -> "Importance | None":
+        return replace(self, size=2 * self.size) if self.size < MAX_DRAWS else None
+
+    def _node(self, points: Tensor) -> Tensor:
+        half = len(self._nodes) // 2
+        return (points / self.spacing).round_().clamp_(-half, half).long().add_(half)
+
+    @torch.enable_grad()
+    def _differentiate(self, mode: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The gradient and the negative Hessian in the traits of the items that are in no table."""
+        # A copy of the point for each trait, along the axis of the states, gives all of the Hessian at once.
+        copies = mode[:, None].repeat(1, self.traits, 1).requires_grad_()
+        (first,) = gradients(
+            add_up(self._others, self.reference.to(mode.dtype), copies, rows).sum(), [copies], again=True
+        )
+        return first[:, 0].detach(), -gradients(first.diagonal().sum(), [copies])[0]
+
+    def _laplace(self, rows: Rows, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Each row's mode (traits, rows), and the lower root of its precision there."""
+        identity = torch.eye(self.traits, dtype=dtype, device=self.reference.device)[..., None]
+        mean, root = identity.new_zeros(self.traits, len(rows)), identity
+        if self.distribution is not None:
+            mean, root = self.distribution.moments(self.reference.to(dtype), rows)
+        inverse = small.solve_lower(root, identity)
+        prior = (inverse[:, :, None] * inverse[:, None]).sum(0)
+        features = [table.features(rows, dtype).T.contiguous() for table, _ in self._lookups]
+        mode = mean
+        for _ in range(_NEWTON_STEPS):
+            node = self._node(mode)
+            lookups = zip(self._lookups, node, features, strict=True)
+            first, second = torch.stack([(d.to(dtype).index_select(1, at) * x).sum(2) for (_, d), at, x in lookups], 1)
+            second = second.clamp_max(0)
+            slope = first + second * (mode - self._nodes.to(dtype)[node]) - (prior * (mode - mean)).sum(1)
+            precision = prior - identity * second
+            if self._others:
+                more_slope, more_precision = self._differentiate(mode, rows)
+                slope, precision = slope + more_slope, precision + more_precision
+            lower = small.cholesky(precision)
+            mode = mode + small.solve(lower, slope).clamp(-1.5, 1.5)
+        return mode, lower
+
+    @torch.no_grad()
+    def states(self, rows: Rows, values: Tensor) -> States:
+        dtype = values.dtype
+        mode, lower = self._laplace(rows, dtype)
+        lower = lower / _WIDENING
+        uniforms = (self._uniforms.to(dtype)[..., None] + _shifts(rows, self.traits).to(dtype)[:, None]).frac_()
+        # Rounding to the lattice adds variance, so the draws get that much less before it.
+        shrink = (1 - self.spacing**2 / 12 * lower.square().sum((0, 1)) / self.traits).clamp_min(0.25).sqrt()
+        half = small.solve_upper(lower, uniforms.mul_(1.9998).sub_(0.9999).erfinv_() * (math.sqrt(2) * shrink))
+        nodes = self._node(torch.cat([mode[:, None] + half, mode[:, None] - half], 1))
+        points = (nodes - len(self._nodes) // 2).to(dtype).mul_(self.spacing)
+        offsets, log_weights = points - mode[:, None], points.square().sum(0).neg_()
+        for at in range(self.traits):
+            log_weights += (lower[at:, at, None] * offsets[at:]).sum(0).square_()
+        return States(points, log_weights.div_(2).sub_(lower.diagonal().log().sum(1) + math.log(self.size)), nodes)
+
+    def contrasts(self, posterior: Tensor, points: Tensor, items: int) -> Iterator[Tensor]:
+        centred = points - (points * posterior).sum(1, keepdim=True)
+        few = posterior.dtype == torch.float64 or self.size >= 128
+        return projected_contrasts(posterior, monomials(centred, 2 if few else 1), random=True)

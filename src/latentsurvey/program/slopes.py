@@ -1,0 +1,101 @@
+"""The first and second derivatives of terms, from autograd on a copy of their inputs for every element."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.rows import Rows
+from latentsurvey.kernels.arrow import Arrow
+from latentsurvey.kernels.derivatives import gradients
+from latentsurvey.program.table import Table
+from latentsurvey.program.terms import Input, Term
+
+
+def _summed(amounts: Tensor, axis: int, *places: Tensor) -> Tensor:
+    """Add up along an axis on which none of the places differ."""
+    return amounts.sum(axis, keepdim=True) if all(own.shape[axis] == 1 for own in places) else amounts
+
+
+class TermSlopes:
+    """A term's value (states, items, rows or knots), and its derivative in each element of each input."""
+
+    @torch.enable_grad()
+    def __init__(self, term: Term, values: Tensor, points: Tensor, rows: Rows | None) -> None:
+        shape = (points.shape[1], term.items, term.knots if rows is None else len(rows))
+        self.inputs = term.spread_inputs(shape[0], rows)
+        self._copies = [own.gather(values.detach()).expand(-1, *shape).requires_grad_() for own in self.inputs]
+        log_prob = term.log_prob(self._copies, points.to(values.dtype).unsqueeze(-2), rows)
+        self._first = gradients(log_prob.sum(), self._copies, again=True)
+        self.log_prob = log_prob.detach()
+        self.first = [tensor.detach() for tensor in self._first]
+
+    def weighted(self, weights: Tensor) -> Iterator[tuple[Input, Tensor, Tensor]]:
+        """For each input, places (entries, 1 or rows) and Σ over states of `weights` times the derivative there."""
+        for own, first in zip(self.inputs, self.first, strict=True):
+            amounts = _summed(first * weights[:, None], -3, own.places).unsqueeze(1)
+            if own.design is not None:
+                amounts = amounts * own.design.to(amounts.dtype)[:, None, None]
+            yield own, own.places.expand(*amounts.shape[:-1], -1).flatten(0, -2), amounts.flatten(0, -2)
+
+    @torch.enable_grad()
+    def subtract_curvature(self, weights: Tensor, matrix: Arrow) -> None:
+        for p, (one, first) in enumerate(zip(self.inputs, self._first, strict=True)):
+            for places, entry in zip(one.places, first.unbind(), strict=True) if first.requires_grad else ():
+                seconds = torch.autograd.grad(
+                    (entry * weights).sum(), self._copies[p:], retain_graph=True, allow_unused=True
+                )
+                for q, (other, second) in enumerate(zip(self.inputs[p:], seconds, strict=True)):
+                    if second is not None:
+                        self._subtract(one, places, other, second, matrix, mirror=q > 0)
+
+    @staticmethod
+    def _subtract(one: Input, places: Tensor, other: Input, second: Tensor, matrix: Arrow, mirror: bool) -> None:
+        """The axes are (one's summands, other's vector, other's summands, states, items, rows)."""
+        amounts = _summed(-second, -3, places, other.places)[None, :, None]
+        if one.design is not None:
+            amounts = amounts * one.design.to(amounts.dtype)[:, None, None, None, None]
+        if other.design is not None:
+            amounts = amounts * other.design.to(amounts.dtype)[:, None, None]
+        i, j, amounts = torch.broadcast_tensors(
+            places[:, None, None], other.places, _summed(amounts, -1, places, other.places)
+        )
+        for (row, row_is_effect), (column, column_is_effect) in [
+            ((i, one.effects), (j, other.effects)),
+            ((j, other.effects), (i, one.effects)),
+        ][: 1 + mirror]:
+            if not row_is_effect:
+                matrix.add_to_top(row, column, amounts)
+            elif column_is_effect:
+                matrix.add_to_blocks(row, column, amounts)
+
+
+class TableSlopes:
+    """A table's Jacobian, which is sparse: `slopes` (pairs, nodes) for each pair of a `value` and a `feature` it moves."""
+
+    def __init__(self, table: Table, values: Tensor, dtype: torch.dtype) -> None:
+        self._table = table
+        self._terms = [TermSlopes(term, values, table.points[..., None], None) for term in table.terms]
+        empty = values.new_zeros(len(table.log_weights), 0)
+        keys, slopes = [empty.long()], [empty]
+        features = torch.arange(table.width, device=values.device).split(table.sizes)
+        for term, own in zip(self._terms, features, strict=False):
+            for given, first in zip(term.inputs, term.first, strict=True):
+                key = given.places[:, 0] * table.width + own.view(first.shape[2:])
+                keys.append(key.expand_as(first).transpose(0, 1).flatten(1))
+                slopes.append(first.transpose(0, 1).flatten(1))
+        pairs, pair = torch.cat(keys, 1).unique(return_inverse=True)
+        self.slopes = empty.new_zeros(len(empty), len(pairs)).scatter_add_(1, pair, torch.cat(slopes, 1)).T.to(dtype)
+        self.value, self.feature = pairs // table.width, pairs % table.width
+        self.sparse = bool(self.slopes.count_nonzero() <= 1.5 * len(pairs))
+
+    def subtract_curvature(self, moments: Tensor, matrix: Arrow) -> None:
+        for term, block in zip(self._terms, moments.split(self._table.sizes, 1), strict=False):
+            term.subtract_curvature(block.reshape(term.log_prob.shape), matrix)
+
+    def subtract_squares(self, squares: Tensor, matrix: Arrow) -> None:
+        """Take away Σ s sᵀ, given each node's weighted sum of the features' outer products."""
+        for square, slopes in zip(squares, self.slopes.T.double(), strict=False):
+            (used,) = slopes.nonzero(as_tuple=True)
+            value, feature, slope = self.value[used], self.feature[used], slopes[used]
+            matrix.add_to_top(value[:, None], value, -square[feature[:, None], feature] * slope[:, None] * slope)

@@ -1,0 +1,62 @@
+"""Renaming classes, which leaves the likelihood as it is unless a constraint tells them apart."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from latentsurvey.program.declarations import Declarations
+from latentsurvey.program.layout import Layout
+from latentsurvey.program.names import Name
+
+
+class Relabelling:
+    """The parameters that move with the classes of one set of groups.
+
+    Attributes
+    ----------
+    places : (classes, parameters) positions.
+    """
+
+    def __init__(
+        self,
+        declared: Declarations,
+        layout: Layout,
+        classes: Sequence[str],
+        group: str | None,
+        absorbing: Mapping[Name, Sequence[Name]],
+    ) -> None:
+        """`group` is None for all groups. Each name in `absorbing` is a first class's zero, with the parameters that
+        move against its set when another class becomes the first: +1 times for an intercept, and -1 for thresholds."""
+        columns: dict[tuple[object, ...], list[Name]] = defaultdict(list)
+        for name in declared.parameters:
+            if name.part("class") is not None and group in (None, name.part("group")):
+                columns[name.quantity.lstrip("_"), *(part for part in name.parts if part[0] != "class")].append(name)
+        names = list(columns.values())
+        self.places = layout.positions(name for own in names for name in own).view(len(names), len(classes)).T
+        # A difference from the first class has a hidden zero there.
+        self._contrasts = torch.tensor([own[0].hidden and not own[-1].hidden for own in names], device=declared.device)
+        pairs = [(at, other) for at, own in enumerate(names) for other in absorbing.get(own[0], ())]
+        self._shifted = torch.tensor([at for at, _ in pairs], dtype=torch.int64, device=declared.device)
+        self._absorbers = layout.positions(other for _, other in pairs)
+        self._signs = layout.unit.new_tensor([1 if other.quantity == "intercept" else -1 for _, other in pairs])
+        self._layout = layout
+        concentrations = [
+            p.prior_scale if (p := declared.parameters[name]).kind == "probability" else 0
+            for own in names
+            for name in own
+        ]
+        self._priors = layout.unit.new_tensor(concentrations).view(len(names), len(classes)).T
+
+    def apply(self, draws: Tensor, order: Tensor) -> Tensor:
+        """The draws with each label taken by the class in `order` (draws, labels), wherever that is a symmetry."""
+        moved = draws.gather(1, self.places[order].flatten(1)).unflatten(1, self.places.shape)
+        first = moved[:, :1] * self._contrasts
+        moved, relabelled = (moved - first).flatten(1), draws.clone()
+        relabelled[:, self._absorbers] += self._signs * first[:, 0, self._shifted]
+        relabelled[:, self.places.flatten()] = moved
+        relabelled = self._layout.consistent(relabelled)
+        # A fixed or tied value that does not come back as it was written shows a constraint that the order breaks.
+        kept = (relabelled[:, self.places.flatten()] - moved).abs().amax(1) < 1e-9
+        return relabelled.where((kept & (self._priors[order] == self._priors).flatten(1).all(1))[:, None], draws)

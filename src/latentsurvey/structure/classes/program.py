@@ -1,0 +1,325 @@
+"""Latent classes."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from latentsurvey.data.labels import Label, label
+from latentsurvey.data.rows import Data, Rows
+from latentsurvey.errors import InputError
+from latentsurvey.kernels.assignment import best_permutations
+from latentsurvey.program.likelihood import Likelihood
+from latentsurvey.program.mixture import Mixture
+from latentsurvey.program.names import Name
+from latentsurvey.program.program import Program, Quantity, Starts
+from latentsurvey.program.states import Classes
+from latentsurvey.structure import nodes
+from latentsurvey.structure.classes.averages import Averages, over_rows
+from latentsurvey.structure.classes.dependence import excluded_cell
+from latentsurvey.structure.classes.labels import Relabelling
+from latentsurvey.structure.classes.measurement import Errors, Indicator, Measurement
+from latentsurvey.structure.classes.membership import Membership
+from latentsurvey.structure.classes.starts import Search
+from latentsurvey.structure.context import Context, blocks, unknown_levels
+
+# Fine enough for any loading that means something.
+_SCORING_SPACING = 0.2
+
+
+def meanings_of(context: Context, classes: Sequence[Label]) -> dict[int, list[int]]:
+    """For each categorical question, the category that each named class stands for."""
+    meanings = {}
+    for place, item in enumerate(context.nonresponse.observed.items):
+        found = [category for name in classes if (category := item.position(name)) is not None]
+        if len(set(found)) == len(classes):
+            meanings[place] = found
+        elif item.scale in ("nominal", "binary"):
+            raise InputError(
+                f"The classes {list(classes)} must each be an answer to {item.name!r}, whose answers are "
+                f"{item.labels}. Recode the item, list its `categories`, or give `classes` as a number."
+            )
+    if not meanings:
+        raise InputError(f"No item has the answers {list(classes)}. Give `classes` as a number.")
+    return meanings
+
+
+class ClassProgram(Program):
+    """Classes and their indicators.
+
+    Attributes
+    ----------
+    classes : the labels of the classes.
+    meanings : for named classes, by the item's place, the category that each class stands for.
+    parts : the groups whose classes are named by themselves, or None alone if all share their names.
+    rates : with two named classes, the response probability that each error rate is.
+    """
+
+    ways_to_identify = (
+        "Add an indicator, ask for fewer classes or terms, use `groups` that differ in prevalence and share their "
+        "measurement, or state what you know through `fixed`, `equal` or `priors.rates`."
+    )
+
+    def __init__(self, context: Context, classes: int | Sequence[Label], errors: Errors, named: bool = True) -> None:
+        super().__init__(context.nonresponse, context.tally, context.declared)
+        self.context, self.groups, self.errors = context, context.groups, errors
+        self._class_values = pd.Index(range(1, classes + 1) if isinstance(classes, int) else classes)
+        self.classes = [label(value) for value in self._class_values]
+        self.meanings = meanings_of(context, classes) if named and not isinstance(classes, int) else {}
+        self.membership = Membership(context, self.classes)
+        self.measurement = Measurement(context, self.classes, self.meanings, errors)
+        self.indicators = self.measurement.indicators
+        self.rates = self._error_rates()
+        self._allow_names()
+        self.layout = self.declared.layout()
+
+        self._membership, self._terms = self.membership.term(self.layout), self.measurement.terms(self.layout)
+        self._mixtures: dict[tuple[object, ...], Mixture] = {}
+        self._spacing = _SCORING_SPACING if errors.heterogeneity else None
+        space = Classes(len(self.classes), self._spacing, self.device)
+        self.averages = Averages(context, self.layout, self._membership, self._terms, space)
+        # Each group's classes can be renamed by themselves only if no class's parameter is shared among groups.
+        by_class = [name for name in self.declared.parameters if name.part("class") is not None]
+        self._apart = len(self.groups) > 1 and all(name.part("group") is not None for name in by_class)
+        absorbing = {
+            own.locations[0]: own.own if own.unit.item.labels else own.own[:1]
+            for own in self.indicators
+            if own.locations
+        }
+        self.parts = self.groups.labels if self._apart else [None]
+        self._relabellings = [
+            Relabelling(self.declared, self.layout, self.classes, part, absorbing) for part in self.parts
+        ]
+        self._publish()
+
+    def _error_rates(self) -> dict[Name, Name]:
+        if len(self.classes) != 2:
+            return {}
+        return {
+            own.unit.name(quantity): own.responses[truth][self.meanings[own.unit.place][1 - truth]]
+            for truth, quantity in enumerate(["false_positive", "false_negative"])
+            for own in self.indicators
+            if own.unit.place in self.meanings
+        }
+
+    def _allow_names(self) -> None:
+        """Let constraints use error rates. A rate of 0 or 1 stays so however it is tilted, and so may be fixed too."""
+        declared = self.declared
+        declared.aliases |= {rate: response for rate, response in self.rates.items() if response in declared.parameters}
+        for own in (own for own in self.indicators if own.asked and own.baseline and not own.plain):
+            baselines = dict(zip(itertools.chain(*own.responses), itertools.chain(*own.baseline), strict=True))
+            declared.extremes |= baselines | {
+                rate: baselines[name] for rate, name in self.rates.items() if name in baselines
+            }
+
+    def _computed(self) -> list[Name]:
+        """The names of what `average` gives."""
+        shares = [quantity.name for quantity in self.membership.prevalence] if len(self._membership.covariates) else []
+        return [*shares, *self.averages.names]
+
+    def _leading(self) -> list[Quantity]:
+        return self.membership.prevalence
+
+    def _publish(self) -> None:
+        responses = [
+            Quantity(name, "probability", own.asked)
+            for own in self.indicators
+            for names in own.responses
+            for name in names
+        ]
+        asked = {quantity.name: quantity.estimated for quantity in responses}
+        rates = [Quantity(rate, "probability", asked[response]) for rate, response in self.rates.items()]
+        self._means = [own for own in self.indicators if own.asked and not own.unit.item.labels]
+        means = [Quantity(name.called("mean"), "real") for own in self._means for name in own.locations]
+        others = [
+            quantity
+            for quantity in self.context.quantities()
+            if quantity.name.quantity not in ("prevalence", "response")
+        ]
+        computed = [*(quantity.name for quantity in means), *self._computed()]
+        self.publish([*self._leading(), *rates, *responses, *means, *others], self.rates, computed)
+
+    @property
+    def needs_population(self) -> bool:
+        return bool(self.averages.columns)
+
+    @cached_property
+    def typical(self) -> tuple[Rows, Rows]:
+        """The rows that averages are taken over, and a few that stand for them."""
+        rows = self.averages.typical(self.population)
+        return rows, self.averages.thinned(rows)
+
+    def mass(self, values: Tensor, rows: Rows) -> Tensor:
+        """(draws, classes, rows): how many people of each class each row stands for."""
+        return self.averages.membership(values, rows) * rows.counts
+
+    def average(self, values: Tensor, rows: Rows) -> Tensor:
+        """(draws, computed quantities) over rows without answers."""
+        mass = self.mass(values, rows)
+        sizes = self.averages.by_group(mass, rows) + 1e-300
+        shares = [(sizes / sizes.sum(1, keepdim=True)).mT.flatten(1)] * bool(len(self._membership.covariates))
+        return torch.cat([*shares, self.averages.responses(values, rows, mass)], 1)
+
+    def compute(self, values: Tensor) -> Tensor:
+        units, positions = self.layout.to_units(values), self.layout.positions
+        found = [units[..., positions(own.own[:1])] + units[..., positions(own.locations)] for own in self._means]
+        return torch.cat([*found, *([over_rows(self.average, values, *self.typical)] if self._computed() else [])], -1)
+
+    def mixture(self, rows: Data, spacing: float | None) -> Mixture:
+        unknown = unknown_levels(rows, len(self.coding.factors))
+        if (unknown, spacing) not in self._mixtures:
+            terms = [self._membership, *(term.meeting(unknown) for term, _ in self._terms)]
+            self._mixtures[unknown, spacing] = Mixture(
+                terms, Classes(len(self.classes), spacing, self.device), self.log_units, self.room
+            )
+        return self._mixtures[unknown, spacing]
+
+    @cached_property
+    def _loadings(self) -> Tensor:
+        return self.layout.positions(name for name in self.declared.parameters if name.quantity == "loading")
+
+    def likelihood(self, values: Tensor, rows: Data, current: Likelihood | None = None) -> Likelihood:
+        if not self.errors.heterogeneity:
+            return self.mixture(rows, None)
+        start = current.space.spacing if isinstance(current, Mixture) and isinstance(current.space, Classes) else None
+        steepest = values[values[:, self._loadings].norm(dim=1).argmax()][None]
+        return nodes.confirmed(
+            lambda spacing: self.mixture(rows, spacing), steepest, rows, start or nodes.COARSEST, 0.04
+        )
+
+    def scoring_likelihood(self, values: Tensor, rows: Data) -> Likelihood:
+        return self.mixture(rows, self._spacing)
+
+    def neutral_values(self) -> Tensor:
+        # No loading at all is a saddle, which no step would leave.
+        return self.assign(super().neutral_values(), {name: 0.6 for own in self.indicators for name in own.loading})
+
+    def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Starts:
+        given, metrics = Search(self.context, self.measurement, self.membership.shares, self._apart).run(
+            rows, count, generator
+        )
+        values = torch.stack([self.assign(self.neutral_values(), own) for own in given])
+        if len(self.classes) == 1 or not (self.errors.dependence or self.errors.heterogeneity):
+            return Starts(values, metrics)
+        # These models have peaks that the plain one lacks, and the plain one's boundaries need not be theirs.
+        tempered = self.layout.values(0.6 * self.layout.free(values[0]))
+        return Starts(torch.cat([values[:2], self.jittered(tempered, min(count or 4, 32), 0.4, generator)]))
+
+    def generic_values(self, generator: torch.Generator) -> Tensor:
+        spread = self.assign(
+            self.neutral_values(),
+            {
+                name: k - len(own.own) / 2
+                for own in self.indicators
+                if own.unit.item.labels
+                for k, name in enumerate(own.own)
+            },
+        )
+        return self.jittered(spread, 1, 0.8, generator)[0]
+
+    @cached_property
+    def _columns(self) -> dict[Name, int]:
+        return {quantity.name: place for place, quantity in enumerate(self.quantities)}
+
+    def reported(self, report: Tensor, names: Sequence[Name]) -> Tensor:
+        """The columns of a `report` with these names."""
+        return report[..., [self._columns[name] for name in names]]
+
+    def _agreement(self, report: Tensor, group: str | None) -> Tensor:
+        """(draws, labels, classes): how often a class gives the answer that a label stands for."""
+        named = [
+            own
+            for own in self.indicators
+            if own.asked and own.unit.place in self.meanings and group in (None, own.unit.label)
+        ]
+        names = [
+            responses[category]
+            for own in named
+            for category in self.meanings[own.unit.place]
+            for responses in own.responses
+        ]
+        return self.reported(report, names).view(len(report), len(named), len(self.classes), len(self.classes)).sum(1)
+
+    def sizes(self, values: Tensor, group: str | None) -> Tensor:
+        """The respondents in each class of one group, or of all."""
+        shares = self.reported(self.report(values), [quantity.name for quantity in self.membership.prevalence])
+        sizes = shares.view(len(self.groups), -1) * self.tally["respondents"].to(values)[:, None]
+        return sizes.sum(0) if group is None else sizes[self.groups.labels.index(group)]
+
+    def _ranking(self, values: Tensor, group: str | None) -> Tensor:
+        return self.sizes(values, group).argsort(descending=True, stable=True)
+
+    def align(self, draws: Tensor, reference: Tensor) -> Tensor:
+        unchanged = torch.arange(len(self.classes), device=self.device)
+
+        def relabel(draws: Tensor, relabelling: Relabelling, order: Tensor) -> Tensor:
+            return draws if (order == unchanged).all() else relabelling.apply(draws, order.expand(len(draws), -1))
+
+        for group, relabelling in zip(self.parts, self._relabellings, strict=True):
+            if self.meanings:
+                # Averages are too dear to take for every draw, and such a model's draws keep their labels anyway.
+                judged = self.layout.consistent(draws.mean(0, keepdim=True)) if self._computed() else draws
+                draws = relabel(draws, relabelling, best_permutations(self._agreement(self.report(judged), group)))
+            elif len(self.classes) > 1:
+                places = relabelling.places
+                draws = relabel(
+                    draws,
+                    relabelling,
+                    best_permutations(-(torch.cdist(reference[None, places], draws[:, places]) ** 2)),
+                )
+                draws = relabel(draws, relabelling, self._ranking(self.layout.consistent(draws.mean(0)), group))
+        for own in blocks(
+            self.indicators,
+            lambda own: own.unit.group if len(self.context.common.separate) == len(self.coding.items) else None,
+        ):
+            places = self.layout.positions(
+                dict.fromkeys(name for indicator in own if indicator.asked for name in indicator.loading)
+            )
+            if len(places) and self.layout.sampled[places].all():
+                draws = draws.index_copy(
+                    1, places, draws[:, places] * torch.where(draws[:, places].sum(1, keepdim=True) < 0, -1, 1)
+                )
+        return draws
+
+    def require_usable(self, data: Data) -> None:
+        if self.errors.impossible and (count := float(data.sum(lambda rows: rows.counts[~self.possible(rows)].sum()))):
+            raise InputError(f"{count:,.0f} respondents gave answers that are listed as `impossible`.")
+
+    @property
+    def excludes_cells(self) -> bool:
+        return bool(self.errors.impossible)
+
+    def possible(self, rows: Rows) -> Tensor:
+        """Whether the model allows each row's answers."""
+        allowed = torch.ones_like(rows.counts, dtype=torch.bool)
+        units = [own[0].unit for own in blocks(self.indicators, lambda own: own.unit.place) if own[0].unit.item.labels]
+        for cell in self.errors.impossible:
+            allowed &= ~torch.stack(
+                [rows.codes[row] == category for row, category in excluded_cell(units, cell).items()]
+            ).all(0)
+        return allowed
+
+    def describe_states(self, posterior: Tensor, points: Tensor) -> dict[str, Any]:
+        probabilities = posterior.unflatten(0, (len(self.classes), -1)).sum(1).numpy(force=True)
+        columns = {f"probability[{k}]": column for k, column in zip(self.classes, probabilities, strict=True)}
+        return columns | {"class": self._class_values.to_numpy()[probabilities.argmax(0)]}
+
+    @cached_property
+    def answer_places(self) -> Tensor:
+        """(classes, parameters): the positions of what says how a class answers."""
+        asked = [own for own in self.indicators if own.asked]
+        rows = [
+            [n for own in asked for n in (own.baseline[k] if own.baseline else [own.locations[k]])]
+            for k in range(len(self.classes))
+        ]
+        return torch.stack([self.layout.positions(names) for names in rows])
+
+    def indicator(self, place: int, group: int) -> Indicator:
+        return next(own for own in self.indicators if own.unit.place == place and own.unit.group in (None, group))
+
+    def notes(self, values: Tensor) -> list[str]:
+        return self.context.empty_categories()

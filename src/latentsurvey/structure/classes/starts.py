@@ -1,0 +1,102 @@
+"""From solutions of the plain model to starting values of the model in hand."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.rows import Rows
+from latentsurvey.kernels.assignment import best_permutations
+from latentsurvey.program.names import Name
+from latentsurvey.program.nonresponse import item_rows
+from latentsurvey.structure.classes.measurement import Indicator, Measurement
+from latentsurvey.structure.classes.search import BIN_MIDDLES, Solutions, search
+from latentsurvey.structure.context import Context
+
+
+def _family_start(indicator: Indicator, responses: Tensor, sizes: Tensor) -> dict[Name, float]:
+    """An ordered or continuous item's parameters, from its table (classes, categories or bins) and the classes' sizes."""
+    if not indicator.unit.item.labels:
+        middles = responses.new_tensor(BIN_MIDDLES)
+        means = responses @ middles
+        spread = float(sizes @ (responses @ middles**2 - means**2) / sizes.sum() + 0.04) ** 0.5
+        numbers = [float(means[0]), spread, *(means - means[0]).tolist()]
+    else:
+        # Each class's thresholds, as if it were alone.
+        own = torch.tensor(
+            [
+                indicator.unit.spec.start(shares, [0.0])[1]
+                for shares in (0.98 * responses + 0.02 / responses.shape[1]).tolist()
+            ]
+        )
+        shifts = own[0].mean() - own.mean(1)
+        numbers = [*(own + shifts[:, None]).mean(0).tolist(), *shifts.tolist()]
+    return dict(zip([*indicator.own, *indicator.locations], numbers, strict=True))
+
+
+class Search:
+    """Runs the search, for each group by itself where all measurement is separate."""
+
+    def __init__(
+        self, context: Context, measurement: Measurement, shares: Sequence[Sequence[Name]], apart: bool
+    ) -> None:
+        self._context, self._measurement, self._shares, self._apart = context, measurement, shares, apart
+        items, rows = context.coding.items, item_rows(context.coding)
+        self._sizes = [len(item.labels) for item in items if item.labels]
+        self._tables = [rows[item.name] + (0 if item.labels else len(self._sizes)) for item in items]
+
+    def _orders(self, found: Solutions, at: int, group: int | None) -> list[Tensor]:
+        """The order of the classes that their labels call for, or every order if only constraints can tell."""
+        meanings, classes = self._measurement.meanings, found.shares.shape[1]
+        asked = {
+            i.unit.place
+            for i in self._measurement.indicators
+            if (i.asked and i.unit.group in (group, None)) or group is None
+        }
+        agreement = [
+            found.responses[self._tables[place]][at][:, own].T for place, own in meanings.items() if place in asked
+        ]
+        if agreement:
+            return list(best_permutations(torch.stack(agreement).sum(0)[None]))
+        sizes = (
+            found.shares[at] @ self._context.tally["respondents"].to(found.shares)
+            if group is None
+            else found.shares[at, :, group]
+        )
+        order = sizes.argsort(descending=True, stable=True)
+        if at or classes > 3 or not self._context.common.constraints:
+            return [order]
+        return [order[list(other)] for other in itertools.permutations(range(classes))]
+
+    def _given(self, found: Solutions, group: int | None) -> Iterator[dict[Name, float]]:
+        for at in range(len(found.shares)):
+            for order in self._orders(found, at, group):
+                shares, given = found.shares[at, order], dict[Name, float]()
+                for number, names in enumerate(self._shares):
+                    if group in (None, number):
+                        given |= zip(names, shares[:, number].tolist(), strict=True)
+                for indicator in (own for own in self._measurement.indicators if group in (None, own.unit.group)):
+                    responses = found.responses[self._tables[indicator.unit.place]][at, order]
+                    if indicator.baseline:
+                        given |= zip(itertools.chain(*indicator.baseline), responses.flatten().tolist(), strict=True)
+                    else:
+                        given |= _family_start(indicator, responses, shares.mean(1))
+                yield given
+
+    def run(
+        self, rows: Rows, count: int | None, generator: torch.Generator
+    ) -> tuple[list[dict[Name, float]], Mapping[str, float]]:
+        groups, classes = self._context.groups, len(self._shares[0])
+        if not self._apart:
+            found = search(rows, self._sizes, groups, classes, count, generator)
+            return list(self._given(found, None)), found.metrics
+        # One start would seldom be the best in every group at once.
+        own_rows = {group: own for group in range(len(groups)) if len(own := rows.where(groups.of(rows) == group))}
+        each = {group: search(own, self._sizes, groups, classes, count, generator) for group, own in own_rows.items()}
+        options = [list(self._given(found, group)) for group, found in each.items()]
+        merged = [
+            {k: v for own in options for k, v in own[rank if rank < len(own) else 0].items()}
+            for rank in range(max(map(len, options)))
+        ]
+        return merged, min((found.metrics for found in each.values()), key=lambda metrics: metrics["starts_at_best"])

@@ -1,0 +1,263 @@
+"""What every structure knows of its items, groups and covariates, and the totals over the data that this needs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.coding import Coding, ItemCoding
+from latentsurvey.data.rows import Data, Rows
+from latentsurvey.errors import InputError
+from latentsurvey.items.base import Item
+from latentsurvey.items.sources import Shifts, Source
+from latentsurvey.program.constraints import Constraints
+from latentsurvey.program.covariates import Covariates, Groups, factor_row
+from latentsurvey.program.declarations import Declarations, require_room
+from latentsurvey.program.layout import Layout
+from latentsurvey.program.names import Name
+from latentsurvey.program.nonresponse import Nonresponse, item_rows
+from latentsurvey.program.priors import Priors
+from latentsurvey.program.program import Quantity, Tally
+from latentsurvey.program.sites import Parameter
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Common:
+    """The settings that all models have. `separate` holds the items that each group has its own parameters for."""
+
+    items: Mapping[str, Item]
+    priors: Priors
+    groups: str | None
+    separate: frozenset[str]
+    covariates: Sequence[str]
+    constraints: Constraints
+
+
+def _answer_codes(coding: Coding, rows: Rows) -> list[Tensor]:
+    """Each item's categories. A continuous item's answers are all in one."""
+    places = item_rows(coding)
+    return [
+        rows.codes[places[i.name]] if i.labels else -rows.values[places[i.name]].isnan().int() for i in coding.items
+    ]
+
+
+def _levels_heard(coding: Coding, common: Common, data: Data) -> Tensor:
+    def sizes(rows: Rows, item: int, factor: int) -> Tensor:
+        counts = rows.counts * (_answer_codes(coding, rows)[item] >= 0)
+        return (rows.factors[factor] + 1).bincount(counts, len(coding.factors[factor].labels) + 1)[1:].double()
+
+    heard = [torch.zeros(0, dtype=torch.bool)]
+    for place, item in enumerate(coding.items):
+        for term in common.items[item.name].random_effects:
+            found = data.sum(partial(sizes, item=place, factor=factor_row(coding, term))).cpu()
+            if (found > 0).sum() < 2 or found.max() < 2:
+                raise InputError(
+                    f"The random effect of {term!r} on {item.name!r} needs two or more levels with answers, and "
+                    f"some level with more than one. The data has {(found > 0).sum()} levels with answers."
+                )
+            heard.append(found > 0)
+    return torch.cat(heard)
+
+
+def _require_connected(asked: Tensor, groups: Groups) -> None:
+    """Refuse groups that are to be compared through shared items, (groups, items) `asked`, but have none in common."""
+    reached = torch.arange(len(asked)) == asked.any(1).int().argmax()
+    while not (wider := asked[:, asked[reached].any(0)].any(1)).equal(reached):
+        reached = wider
+    if (apart := asked.any(1) & ~reached).any():
+        one, other = (groups.labels[side.tolist().index(True)] for side in (reached, apart))
+        raise InputError(
+            f"The design is not connected: no item links group {one} to group {other}, so they cannot be put on "
+            "one scale. Add a common item, or set measurement = 'separate'."
+        )
+
+
+def tally(coding: Coding, common: Common, data: Data, count_answers: bool) -> Tally:
+    """Totals that hold nothing of any one respondent. `answers` is (groups, items, categories), or 1 if not counted."""
+    groups, width = Groups(coding, common.groups), 1 + max(1, *(len(item.labels) for item in coding.items))
+    require_room(len(groups), "`groups` must name a column with few distinct values.")
+
+    def count(rows: Rows) -> Tensor:
+        start = groups.of(rows) * width + 1
+        return torch.stack(
+            [
+                (start + codes).bincount(rows.counts, len(groups) * width).double()
+                for codes in _answer_codes(coding, rows)
+            ]
+        )
+
+    found = {"answers": torch.ones(1, len(coding.items), width - 1), "respondents": torch.tensor([data.total])}
+    # Otherwise the coding has already shown that every category has answers.
+    if count_answers or common.groups or width > 3:
+        answers = data.sum(count).cpu().unflatten(1, (len(groups), width)).transpose(0, 1)
+        found = {"answers": answers[..., 1:].contiguous(), "respondents": answers[:, 0].sum(1)}
+    if shared := [place for place, item in enumerate(coding.items) if item.name not in common.separate]:
+        _require_connected(found["answers"][:, shared].sum(2) > 0, groups)
+    own = (
+        [float(rows.values.nan_to_num(0).abs().max()) for rows in data.blocks() if rows.values.numel()]
+        if not all(i.labels for i in coding.items)
+        else []
+    )
+    extreme = max((extreme for rank in data.ranks.gather(own) for extreme in rank), default=0.0)
+    terms = [*common.covariates, *(term for item in common.items.values() for term in item.covariates)]
+    found |= {
+        "levels_heard": _levels_heard(coding, common, data),
+        "reach": torch.tensor(max(6, math.ceil(extreme) + 2)),
+    }
+    return found | Covariates.tally(coding, terms, data)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """An item with one set of parameters: for all groups, or for the group numbered `group` and called `label`."""
+
+    place: int
+    item: ItemCoding
+    spec: Item
+    priors: Priors
+    group: int | None
+    label: str | None
+
+    def name(self, quantity: str, **parts: str | None) -> Name:
+        return Name.of(quantity, item=self.item.name, **parts, group=self.label)
+
+    @property
+    def kind(self) -> Hashable:
+        """Units of one kind can share a term."""
+        spec = self.spec
+        return (
+            spec.family,
+            len(self.item.labels),
+            self.group is None,
+            tuple(spec.covariates),
+            tuple(spec.random_effects),
+        )
+
+
+def blocks(things: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    found: dict[Hashable, list[T]] = defaultdict(list)
+    for thing in things:
+        found[key(thing)].append(thing)
+    return list(found.values())
+
+
+class Context:
+    """A model's items, bound to a coding, while their parameters are being declared.
+
+    Attributes
+    ----------
+    unasked : takes the declarations of items that a group was never asked, so that the summary can name them.
+    """
+
+    def __init__(self, nonresponse: Nonresponse, common: Common, tally: Tally, device: torch.device) -> None:
+        self.nonresponse, self.coding, self.common, self.tally, self.device = (
+            nonresponse,
+            nonresponse.coding,
+            common,
+            tally,
+            device,
+        )
+        self.groups = Groups(self.coding, common.groups)
+        self.declared, self.unasked = Declarations(common.constraints, device), Declarations(Constraints(), device)
+        self._coefficients: dict[tuple[int, int | None], list[Name]] = {}
+        self._effects: dict[int, list[tuple[Name, Name]]] = {}
+        self._answered = (tally["answers"].sum(2) > 0).tolist()
+
+    def covariates(self, terms: Sequence[str]) -> Covariates:
+        return Covariates(self.coding, terms, self.tally, self.device)
+
+    def units(self) -> Iterable[tuple[Unit, Declarations]]:
+        """Each unit, and where to declare it."""
+        for place, item in enumerate(self.coding.items):
+            spec = self.common.items[item.name]
+            for group, label in enumerate(self.groups.labels) if item.name in self.common.separate else [(None, None)]:
+                asked = group is None or self._answered[group][place]
+                yield (
+                    Unit(place, item, spec, spec.priors.over(self.common.priors), group, label),
+                    self.declared if asked else self.unasked,
+                )
+
+    def coefficient(self, name: Name, priors: Priors, covariate_sd: float, item_sd: float = 1.0) -> Parameter:
+        prior = priors.coefficient_sd or 2.5 * item_sd
+        return Parameter(name, prior / covariate_sd, unit=item_sd / covariate_sd)
+
+    def declare_shifts(
+        self, unit: Unit, categories: Sequence[str | None] = (None,), classes: Sequence[str | None] = (None,)
+    ) -> None:
+        """The unit's coefficients, for each of these categories and classes, and its item's random effects."""
+        covariates, item = self.covariates(unit.spec.covariates), unit.item
+        parameters = [
+            self.coefficient(
+                unit.name("coefficient", category=category, term=term, class_=class_), unit.priors, sd, item.sd
+            )
+            for category in categories
+            for term, sd in zip(covariates.labels, covariates.sds, strict=True)
+            for class_ in classes
+        ]
+        self.declared.add(parameters)
+        self._coefficients[unit.place, unit.group] = [parameter.name for parameter in parameters]
+        if unit.place not in self._effects:
+            self._effects[unit.place] = []
+            for term in unit.spec.random_effects:
+                sd = Parameter(
+                    Name.of("effect_sd", item=item.name, term=term),
+                    unit.priors.effect_scale or item.sd,
+                    "scale",
+                    unit=item.sd,
+                )
+                factor = factor_row(self.coding, term)
+                self._effects[unit.place].append(
+                    (sd.name, self.declared.add_effects(sd, factor, self.coding.factors[factor].labels))
+                )
+
+    def shifts(self, layout: Layout, units: Sequence[Unit], categories: int = 1, classes: int = 1) -> Shifts:
+        covariates, terms = self.covariates(units[0].spec.covariates), units[0].spec.random_effects
+        coefficients = stacked(layout, [self._coefficients[unit.place, unit.group] for unit in units])
+        sds, first = (
+            stacked(layout, [[pair[side] for pair in self._effects[unit.place]] for unit in units]) for side in (0, 1)
+        )
+        factors = [factor_row(self.coding, term) for term in terms]
+        return Shifts(
+            covariates, coefficients.reshape(categories, len(covariates), classes, len(units), 1), factors, sds, first
+        )
+
+    def source(self, units: Sequence[Unit]) -> Source:
+        rows = item_rows(self.coding)
+        columns = torch.tensor([rows[unit.item.name] for unit in units], device=self.device)
+        only = None if units[0].group is None else torch.tensor([unit.group for unit in units], device=self.device)
+        return Source(not units[0].item.labels, columns, self.groups, only)
+
+    def quantities(self) -> list[Quantity]:
+        """Every declared parameter, those of one quantity together."""
+        found = [
+            Quantity(name, declared.support(name), declared is self.declared)
+            for declared in (self.declared, self.unasked)
+            for name in declared.parameters
+            if not name.hidden
+        ]
+        return [quantity for block in blocks(found, lambda quantity: quantity.name.quantity) for quantity in block]
+
+    def empty_categories(self) -> list[str]:
+        return [
+            f"Nobody gave the answer {answer!r} to {item.name}."
+            for item, totals in zip(self.coding.items, self.tally["answers"].sum(0).tolist(), strict=True)
+            for answer, total in zip(item.labels, totals, strict=False)
+            if not total
+        ]
+
+
+def stacked(layout: Layout, names: Sequence[Sequence[Name]]) -> Tensor:
+    """(names, units): the positions of each unit's equally many names."""
+    return layout.positions(name for own in names for name in own).view(len(names), len(names[0])).T.contiguous()
+
+
+def unknown_levels(rows: Data, factors: int) -> tuple[bool, ...]:
+    """Whether each factor has rows without a known level."""
+    return tuple(bool(totals[0]) for totals in rows.level_totals) or (False,) * factors

@@ -1,0 +1,181 @@
+"""Capture-recapture: a class model of binary items, of which the row of zeros is unobserved."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentsurvey.data.labels import Label
+from latentsurvey.data.rows import Data, Rows
+from latentsurvey.program.likelihood import Likelihood
+from latentsurvey.program.mixture import Mixture
+from latentsurvey.program.names import Name
+from latentsurvey.program.program import Quantity, Starts
+from latentsurvey.program.truncated import Truncated
+from latentsurvey.structure.classes.measurement import Errors
+from latentsurvey.structure.classes.program import ClassProgram
+from latentsurvey.structure.context import Context
+
+ERRONEOUS = "erroneous"
+
+
+class ListProgram(ClassProgram):
+    """Each row stands for 1 ÷ P(seen) people. The last class holds the `erroneous` records, if any list has them."""
+
+    ways_to_identify = (
+        "Add a list, or ask for fewer classes or dependence terms. The interaction of all lists can never be estimated."
+    )
+
+    def __init__(self, context: Context, classes: int, errors: Errors, erroneous: Sequence[str]) -> None:
+        self._members, self._erroneous = classes, erroneous
+        labels: list[Label] = [*range(1, classes + 1), *[ERRONEOUS] * bool(erroneous)]
+        self._truncated: dict[int, Truncated] = {}
+        super().__init__(context, labels, errors, named=False)
+
+    def _allow_names(self) -> None:
+        super()._allow_names()
+        for own in (own for own in self.indicators if own.asked and self._erroneous):
+            # Erroneous records that are on no list do not exist, so on a single list they are all there.
+            if own.unit.item.name not in self._erroneous or len(self._erroneous) == 1:
+                self.declared.fixed[own.baseline[-1][1]] = float(own.unit.item.name in self._erroneous)
+
+    @property
+    def _wholes(self) -> list[str | None]:
+        """The whole population, and then each group."""
+        return [None, *self.groups.labels] if self.groups.column else [None]
+
+    def _leading(self) -> list[Quantity]:
+        present = [True, *(self.tally["respondents"] > 0).tolist()]
+        parts = list(zip(self._wholes, present, strict=False))
+        counts = [
+            Quantity(Name.of(quantity, group=part), "count", own)
+            for quantity in ("population_size", "missed")
+            for part, own in parts
+        ]
+        lists = [None, *(item.name for item in self.coding.items)]
+        shares = [
+            Quantity(Name.of(quantity, item=item or "any", group=part), "probability", own)
+            for quantity in ("coverage", "undercount")
+            for item in lists
+            for part, own in parts
+        ]
+        return [*counts, *shares, *super()._leading() * (len(self.classes) > 1)]
+
+    def _computed(self) -> list[Name]:
+        sizes = [quantity.name for quantity in self._leading() if quantity.name.quantity != "prevalence"]
+        return [*sizes, *super()._computed()]
+
+    def _truncate(self, mixture: Likelihood) -> Truncated:
+        assert isinstance(mixture, Mixture)
+        if not mixture.accurate:
+            return Truncated(mixture, self.room, accurate=False)
+        return self._truncated.setdefault(id(mixture), Truncated(mixture, self.room))
+
+    def likelihood(self, values: Tensor, rows: Data, current: Likelihood | None = None) -> Truncated:
+        return self._truncate(
+            super().likelihood(values, rows, current.mixture if isinstance(current, Truncated) else None)
+        )
+
+    def scoring_likelihood(self, values: Tensor, rows: Data) -> Truncated:
+        return self._truncate(super().scoring_likelihood(values, rows))
+
+    def mass(self, values: Tensor, rows: Rows) -> Tensor:
+        return super().mass(values, rows) / self.scoring_likelihood(values, rows).log_seen(values, rows).exp()[:, None]
+
+    def _totals(self, mass: Tensor, rows: Rows) -> Tensor:
+        by_group = self.averages.by_group(mass, rows)
+        return torch.cat([by_group.sum(-1, keepdim=True), by_group], -1)[..., : len(self._wholes)]
+
+    def _members_with(self, values: Tensor, rows: Rows, answers: Tensor) -> Tensor:
+        """(draws, rows): the members of the population whom each row stands for and who have these `answers` (items,)."""
+        likelihood = self.scoring_likelihood(values, rows)
+        joint = likelihood.log_joint(values, Rows(answers[:, None].expand_as(rows.codes), *rows.tensors()[1:]))
+        return (
+            joint.exp().unflatten(1, (len(self.classes), -1))[:, : self._members].sum((1, 2))
+            * rows.counts
+            / self.weight_scale
+        )
+
+    def average(self, values: Tensor, rows: Rows) -> Tensor:
+        lists = torch.eye(len(rows.codes), dtype=torch.int8, device=self.device)
+        cases = [0 * lists[0] - 1, 0 * lists[0], *(2 * lists - 1)]
+        size, missed, *listed = (self._totals(self._members_with(values, rows, case), rows) for case in cases)
+        coverage = torch.cat([(own / (size + 1e-300)) for own in (size - missed, *listed)], 1)
+        return torch.cat([size, missed, coverage, 1 - coverage, super().average(values, rows)], 1)
+
+    def _dispersion(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """For each group: the mean weight of a record, and the shape of the gamma that spreads the missed count."""
+        rows = self.typical[0]
+        missed = self._members_with(values[None, : len(self.layout.shared)], rows, torch.zeros_like(rows.codes[:, 0]))[
+            0
+        ]
+        squares = self.averages.by_group(missed**2 / rows.counts.clamp_min(1e-300), rows)
+        return missed.new_tensor(1 / self.weight_scale), self.averages.by_group(missed, rows) ** 2 / squares.clamp_min(
+            1e-300
+        )
+
+    def _missed(self, reported: Tensor) -> Tensor:
+        parts = len(self._wholes)
+        return reported[..., 2 * parts - len(self.groups) : 2 * parts]
+
+    def realise(self, reported: Tensor, values: Tensor, generator: torch.Generator) -> Tensor:
+        """Given the parameters and a 1 ÷ N prior, the number missed is negative binomial."""
+        parts, (weight, shape) = len(self._wholes), (part.numpy(force=True) for part in self._dispersion(values))
+        random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+        expected, shape = self._missed(reported).numpy(force=True), np.maximum(shape, 1e-9)
+        rate = np.minimum(expected / weight * random.gamma(shape, 1 / shape, expected.shape), 1e18)
+        drawn = reported.new_tensor(weight * random.poisson(rate))
+        missed = torch.cat([drawn.sum(1, keepdim=True), drawn], 1)[:, :parts]
+        size, before = reported[:, :parts] - reported[:, parts : 2 * parts] + missed, reported[:, :parts]
+        lists = len(self.coding.items) + 1
+        # Those on a list are known, so coverage moves against the size.
+        coverage = (
+            reported[:, 2 * parts : (2 + lists) * parts] * (before / size).nan_to_num(1).repeat(1, lists)
+        ).clamp_max(1)
+        return torch.cat([size, missed, coverage, 1 - coverage, reported[:, (2 + 2 * lists) * parts :]], 1)
+
+    def count_noise(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        variance, floor = (part.clone() for part in super().count_noise(values))
+        parts, reported, (weight, shape) = len(self._wholes), self.report(values), self._dispersion(values)
+        own = weight * self._missed(reported) + self._missed(reported) ** 2 / shape.clamp_min(1e-300)
+        variance[: 2 * parts] = torch.cat([own.sum()[None], own])[:parts].repeat(2)
+        floor[:parts] = reported[:parts] - reported[parts : 2 * parts]
+        return variance, floor
+
+    def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Starts:
+        # Lists look negatively related among those seen, which would mislead the plain model's search.
+        listed = ((rows.codes == 1).double() @ rows.counts / rows.total).clamp(0.01, 0.95).tolist()
+        given = {}
+        for own in self.indicators:
+            for k, (no, yes) in enumerate(own.baseline):
+                given[yes] = listed[own.unit.place] * (
+                    0.7 if self._members == 1 else 0.3 + 0.7 * min(1, k / (self._members - 1))
+                )
+                given[no] = 1 - given[yes]
+        if self._erroneous:
+            given |= {names[-1]: 0.05 for names in self.membership.shares}
+        first = self.assign(self.neutral_values(), given)
+        others = (count or (8 if self._members > 1 else 1)) - 1
+        return Starts(torch.cat([first[None], self.jittered(first, others, 1.0, generator)]))
+
+    def sizes(self, values: Tensor, group: str | None) -> Tensor:
+        rows = self.typical[0]
+        sizes = self.averages.by_group(self.mass(values[None, : len(self.layout.shared)], rows)[0], rows)
+        return sizes.sum(1) if group is None else sizes[:, self.groups.labels.index(group)]
+
+    def _ranking(self, values: Tensor, group: str | None) -> Tensor:
+        members = self.sizes(values, group)[: self._members].argsort(descending=True, stable=True)
+        return torch.cat([members, torch.arange(self._members, len(self.classes), device=self.device)])
+
+    @property
+    def excludes_cells(self) -> bool:
+        return True
+
+    def possible(self, rows: Rows) -> Tensor:
+        return super().possible(rows) & (rows.codes == 1).any(0)
+
+    def notes(self, values: Tensor) -> list[str]:
+        if self.groups.column and not self.context.common.separate:
+            return ["The groups share their capture probabilities. For post-strata, set measurement = 'separate'."]
+        return []

@@ -1,0 +1,258 @@
+"""Normal traits, measured by items of any families."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.rows import CPU, Data, Rows
+from latentsurvey.items.predictor import PredictorTerm
+from latentsurvey.program.declarations import Declarations
+from latentsurvey.program.likelihood import Likelihood
+from latentsurvey.program.mixture import Mixture
+from latentsurvey.program.names import Name
+from latentsurvey.program.nonresponse import item_rows
+from latentsurvey.program.program import Program, Starts
+from latentsurvey.program.sites import Parameter
+from latentsurvey.structure.context import Context, Unit, blocks, stacked
+from latentsurvey.structure.traits.distribution import Distribution
+from latentsurvey.structure.traits.loadings import one_factor_loadings
+from latentsurvey.structure.traits.spaces import Integrator
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A unit, the traits that it measures, and its parameters: `slopes` by slope category and then by trait."""
+
+    unit: Unit
+    traits: tuple[int, ...]
+    slopes: list[Name]
+    own: list[Name]
+
+    def slopes_on(self, trait: int) -> list[Name]:
+        return self.slopes[self.traits.index(trait) :: len(self.traits)]
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """What settles the sign of a trait.
+
+    Attributes
+    ----------
+    odd : the positions of all that changes sign with it, or None where a constraint has already settled it.
+    slopes : the positions of its items' discriminations. `voters` are those of ordered questions.
+    """
+
+    odd: Tensor | None
+    slopes: Tensor
+    voters: Tensor
+    anchor: int | None
+    first: Name
+
+    def majority(self, values: Tensor) -> bool:
+        """Whether enough items point one way to set the direction, which the first one does otherwise."""
+        return bool(values[self.voters].sign().sum().abs() > max(1, 0.1 * len(self.voters)))
+
+
+class TraitProgram(Program):
+    """Traits and their items.
+
+    Attributes
+    ----------
+    traits : their names. A single trait has none in its parameters' names.
+    measured : the items' parameters.
+    """
+
+    ways_to_identify = (
+        "A trait needs three or more items that respondents answered together, and covariates must not be collinear."
+    )
+
+    def __init__(
+        self, context: Context, traits: Mapping[str, Sequence[str]], anchors: Sequence[str], free_scale: bool | None
+    ) -> None:
+        super().__init__(context.nonresponse, context.tally, context.declared)
+        self.context, self.traits = context, list(traits)
+        self._labels: list[str | None] = [*traits] if len(traits) > 1 else [None]
+        self._anchors = dict(enumerate(anchors))
+        measures = [(self._declare(unit, declared, traits), declared) for unit, declared in context.units()]
+        self.measured = [measure for measure, declared in measures if declared is self.declared]
+        distribution = Distribution(context, self._labels, *self._anchored(free_scale))
+        self.layout = self.declared.layout()
+        self.terms = [
+            self._term(block) for block in blocks(self.measured, lambda m: (m.unit.kind, m.traits, len(m.own)))
+        ]
+        self.distribution = distribution.term(self.layout)
+        reach, factors = float(self.tally["reach"]), len(self.coding.factors)
+        self._integrator = Integrator(
+            len(traits), self.terms, self.distribution, reach, factors, self.log_units, self.room
+        )
+        self._directions = [self._direction(trait, odd) for trait, odd in enumerate(distribution.odd)]
+        self.publish(context.quantities(), {})
+
+    def _declare(self, unit: Unit, declared: Declarations, traits: Mapping[str, Sequence[str]]) -> Measure:
+        item, categories = unit.item, unit.spec.slope_categories(unit.item)
+        own_traits = tuple(place for place, columns in enumerate(traits.values()) if item.name in columns)
+        scale = unit.priors.discrimination_sd or 2.5 * item.sd
+        slopes = [
+            Parameter(
+                unit.name("discrimination", category=category, trait=self._labels[trait]),
+                scale,
+                "slope",
+                unit=item.sd,
+                anchor=self._anchors.get(trait) == item.name and category == categories[-1] and not unit.group,
+            )
+            for category in categories
+            for trait in own_traits
+        ]
+        declared.add(slopes)
+        own = unit.spec.declare(declared, item, unit.priors, unit.label)
+        if declared is self.declared:
+            self.context.declare_shifts(unit)
+        return Measure(unit, own_traits, [slope.name for slope in slopes], own)
+
+    def _anchored(self, free_scale: bool | None) -> tuple[list[bool], list[bool]]:
+        """For each trait, whether fixed item parameters set its origin, and its unit, so that its mean and SD are free."""
+        if free_scale is not None:
+            return [free_scale] * len(self.traits), [free_scale] * len(self.traits)
+        fixed = self.context.common.constraints.fixed
+
+        def is_fixed(name: Name) -> bool:
+            return any(
+                name.matches(pattern) and (value or name.quantity != "discrimination")
+                for pattern, value in fixed.items()
+            )
+
+        own = [[m for m in self.measured if trait in m.traits] for trait in range(len(self.traits))]
+        origin = [any(is_fixed(m.own[0]) for m in measures) for measures in own]
+        return origin, [
+            any(is_fixed(name) for m in measures for name in m.slopes_on(t)) for t, measures in enumerate(own)
+        ]
+
+    def _term(self, block: Sequence[Measure]) -> PredictorTerm:
+        units, layout = [measure.unit for measure in block], self.layout
+        own, slopes = stacked(layout, [m.own for m in block]), stacked(layout, [m.slopes for m in block])
+        knots = torch.tensor(units[0].spec.knots(units[0].item), dtype=torch.float64, device=self.device)
+        source, shifts = self.context.source(units), self.context.shifts(layout, units)
+        return PredictorTerm(units[0].spec, source, knots, own, block[0].traits, slopes, own[:0], shifts)
+
+    def _direction(self, trait: int, others: Sequence[Name]) -> _Direction:
+        layout, measures = self.layout, [m for m in self.measured if trait in m.traits]
+        slopes = [name for m in measures for name in m.slopes_on(trait)]
+        odd = {*slopes, *others}
+        places = {layout.position(name) for name in odd}
+        tied = any(layout.position(name) in places for name in self.declared.parameters if name not in odd)
+        fixed = any(self.declared.fixed.get(layout.names[place]) for place in places)
+        voters = [
+            m.slopes_on(trait)[0] for m in measures if m.unit.spec.scale != "nominal" and m.unit.place < self.measures
+        ]
+        anchor = next((layout.position(name) for name in slopes if self.declared.parameters[name].anchor), None)
+        flipped = None if tied or fixed else torch.tensor(sorted(places), device=self.device)
+        return _Direction(
+            flipped,
+            layout.positions(slopes),
+            layout.positions(voters),
+            anchor,
+            (voters or measures[0].slopes_on(trait)[-1:])[0],
+        )
+
+    def likelihood(self, values: Tensor, rows: Data, current: Likelihood | None = None) -> Mixture:
+        return self._integrator.fitting(values, rows, current)
+
+    def scoring_likelihood(self, values: Tensor, rows: Data) -> Mixture:
+        return self._integrator.scoring(values, rows)
+
+    def _from_margins(self, shares: Sequence[Tensor], correlations: Sequence[Mapping[int, list[float]]]) -> Tensor:
+        """Values from each item's category shares, and for each trait its items' correlations with it."""
+        given: dict[Name, float] = {}
+        for trait, own in enumerate(correlations):
+            found: dict[Name, float] = {}
+            for m in (m for m in self.measured if trait in m.traits):
+                slopes, rest = m.unit.spec.start(shares[m.unit.place].tolist(), own[m.unit.place])
+                found |= {name: slope / len(m.traits) for name, slope in zip(m.slopes_on(trait), slopes, strict=True)}
+                given |= zip(m.own, rest, strict=True)
+            agreement = sum(self.declared.fixed.get(name, 0) * slope for name, slope in found.items())
+            sign = -1 if (agreement or sum(found.values())) < 0 else 1
+            given |= {name: sign * slope for name, slope in found.items()}
+        return self.assign(self.neutral_values(), given)
+
+    def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Starts:
+        sample, places, items = rows.sample(8192, generator).to(CPU), item_rows(self.coding), self.coding.items
+        codes = sample.codes.double().where(sample.codes >= 0, torch.nan)
+        answers = [(codes if item.labels else sample.values)[places[item.name]] for item in items]
+        # Half an answer in each category keeps a rare one's threshold finite.
+        totals = [
+            (own == torch.arange(len(item.labels))[:, None]).double() @ sample.counts + 0.5
+            for item, own in zip(items, answers, strict=True)
+        ]
+        correlations = []
+        for trait in range(len(self.traits)):
+            units = {m.unit.place: m.unit for m in self.measured if trait in m.traits}
+            indicators = [unit.spec.indicators(answers[place], len(unit.item.labels)) for place, unit in units.items()]
+            sizes = [len(own) for own in indicators]
+            loadings = one_factor_loadings(
+                torch.cat(indicators), torch.repeat_interleave(torch.tensor(sizes)), sample.counts
+            )
+            correlations.append({place: own.tolist() for place, own in zip(units, loadings.split(sizes), strict=True)})
+        first = self._from_margins([total / total.sum() for total in totals], correlations)
+        return Starts(torch.cat([first[None], self.jittered(first, (count or 1) - 1, 0.3, generator)]))
+
+    def generic_values(self, generator: torch.Generator) -> Tensor:
+        items = self.coding.items
+        shares = [torch.full((len(item.labels),), 1 / max(1, len(item.labels)), dtype=torch.float64) for item in items]
+        correlations = {
+            place: torch.linspace(0.5, -0.3, max(2, len(item.labels))).tolist()[: max(1, len(item.labels))]
+            for place, item in enumerate(items)
+        }
+        return self.jittered(self._from_margins(shares, [correlations] * len(self.traits)), 1, 0.2, generator)[0]
+
+    def identifying_likelihood(self, values: Tensor, rows: Rows) -> Likelihood:
+        return self._integrator.identifying(values[None], rows)
+
+    def is_identified(self) -> bool:
+        """Several traits without cross-loadings or constraints, each with three items. Importance draws would blur a rank."""
+        plain = (
+            all(len(m.traits) == 1 and not m.unit.spec.covariates for m in self.measured)
+            and not self.context.common.covariates
+        )
+        enough = all(len(direction.slopes) > 2 for direction in self._directions)
+        return len(self.traits) > 2 and plain and enough and not self.context.common.separate
+
+    def align(self, draws: Tensor, reference: Tensor) -> Tensor:
+        aligned = draws.clone()
+        for direction in self._directions:
+            if direction.odd is None:
+                continue
+            if direction.anchor is not None:
+                agreement = draws[:, direction.anchor]
+            else:
+                upward = (
+                    reference[direction.voters].sign().sum()
+                    if direction.majority(reference)
+                    else reference[self.layout.position(direction.first)]
+                )
+                agreement = draws[:, direction.slopes] @ reference[direction.slopes] * upward
+            aligned[:, direction.odd] *= torch.where(agreement < 0, -1, 1)[:, None]
+        return draws if aligned.equal(draws) else self.layout.consistent(aligned)
+
+    def describe_states(self, posterior: Tensor, points: Tensor) -> dict[str, Any]:
+        means = (posterior * points).sum(1)
+        sds = (posterior * (points - means[:, None]) ** 2).sum(1).sqrt()
+        columns = zip(self.traits, means.numpy(force=True), sds.numpy(force=True), strict=True)
+        return {key: column for name, mean, sd in columns for key, column in ((name, mean), (f"{name}_sd", sd))}
+
+    def notes(self, values: Tensor) -> list[str]:
+        notes = self.context.empty_categories()
+        for label, direction in zip(self._labels, self._directions, strict=True):
+            if direction.anchor is None and direction.odd is not None:
+                scale, upward = label or "the scale", int((values[direction.voters] > 0).sum())
+                if direction.majority(values):
+                    notes.append(
+                        f"No anchor was given, so {scale} points the way of most items ({upward} of {len(direction.voters)})."
+                    )
+                else:
+                    notes.append(
+                        f"No anchor was given and no majority of ordered items points one way, so {direction.first.part('item')} sets the direction of {scale}."
+                    )
+        return notes

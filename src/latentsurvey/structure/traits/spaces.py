@@ -1,0 +1,153 @@
+"""How a trait model's latent variables are summed out, by their number and by how sharp the items are."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.rows import Data
+from latentsurvey.items.predictor import PredictorTerm
+from latentsurvey.program.conditioned import Conditioned
+from latentsurvey.program.importance import Importance
+from latentsurvey.program.likelihood import Likelihood, Room
+from latentsurvey.program.mixture import Mixture
+from latentsurvey.program.states import Grid, Space
+from latentsurvey.structure import nodes
+from latentsurvey.structure.context import unknown_levels
+from latentsurvey.structure.traits.distribution import TraitTerm
+
+# By the number of traits.
+_FINEST = {1: 0.008, 2: 0.1}
+# A posterior that continuous items make narrower than this is cheaper on nodes of its own.
+_NARROW = 0.12
+
+
+class Integrator:
+    def __init__(
+        self,
+        traits: int,
+        terms: Sequence[PredictorTerm],
+        distribution: TraitTerm | None,
+        reach: float,
+        factors: int,
+        log_units: Tensor,
+        room: Room,
+    ) -> None:
+        self._traits, self._terms, self._distribution, self._reach, self._factors = (
+            traits,
+            terms,
+            distribution,
+            reach,
+            factors,
+        )
+        self._log_units, self._room = log_units, room
+        self._meeting: dict[tuple[bool, ...], tuple[PredictorTerm, ...]] = {}
+
+    def _items(self, rows: Data) -> tuple[PredictorTerm, ...]:
+        unknown = unknown_levels(rows, self._factors)
+        return self._meeting.setdefault(unknown, tuple(term.meeting(unknown) for term in self._terms))
+
+    def _mixture(self, items: Sequence[PredictorTerm], space: Space) -> Mixture:
+        terms = [*filter(None, [self._distribution]), *items]
+        return Mixture(terms, space, self._log_units, self._room, self._distribution)
+
+    def _information(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each draw: the steepest slope, and the most that categorical and continuous items can tell of a trait."""
+        steepest = values.new_zeros(len(values))
+        totals = values.new_zeros(2, self._traits, len(values))
+        for term in self._terms:
+            slopes = values[:, term.slopes].unflatten(1, (-1, len(term.coordinates))).abs().amax(1)
+            if term.source.continuous:
+                squares = (slopes / values[:, None, term.own[1]]) ** 2
+            else:
+                slopes = slopes * (len(term.knot_answers) - 1) ** (0.5 * (term.family.family == "partial-credit"))
+                squares, steepest = slopes**2 / 3, steepest.maximum(slopes.amax((1, 2)))
+            totals[int(term.source.continuous), list(term.coordinates)] += squares.sum(2).T
+        return steepest, totals[0].amax(0), totals[1].amax(0)
+
+    def _spread(self, values: Tensor, rows: Data | None) -> float:
+        """How far out the nodes must reach. Without rows, for any that are likely to come."""
+        if (distribution := self._distribution) is None:
+            return self._reach
+        sd = float(values[:, distribution.sds].max()) if distribution.sds.numel() else 1.0
+        shift = float(values[:, distribution.means].abs().max()) if distribution.means.numel() else 0.0
+        if len(distribution.covariates):
+            sample = None if rows is None else rows.preview[:: max(1, len(rows.preview) // 4096)]
+            coefficients = values[:, distribution.coefficients]
+            moved = (
+                5 * coefficients.abs().sum(2)
+                if sample is None
+                else coefficients @ distribution.covariates.design(sample)
+            )
+            shift += float(moved.abs().max())
+        return min(math.ceil((self._reach + (self._traits == 2)) * max(sd, 0.5) + shift), 4 * self._reach)
+
+    def _importance(self, values: Tensor, rows: Data, size: int, reach: float) -> Mixture:
+        _, categorical, continuous = self._information(values.mean(0, keepdim=True))
+        spacing = max(0.02, min(0.2, 0.7 * float(1 + categorical + continuous) ** -0.5))
+        items = self._items(rows)
+        return self._mixture(
+            items, Importance(self._traits, size, spacing, reach, items, self._distribution, values.mean(0))
+        )
+
+    def fitting(self, values: Tensor, rows: Data, current: Likelihood | None) -> Mixture:
+        items, reach = self._items(rows), self._spread(values, rows)
+        space = current.space if isinstance(current, Mixture) else None
+        kept = current if isinstance(current, Mixture) and items[0] in current.terms else None
+        if self._traits > 2:
+            if kept and isinstance(space, Importance) and (values.mean(0) - space.reference).abs().max() < 0.15:
+                return kept
+            return self._importance(values, rows, space.size if space else 32 if len(rows) > 2000 else 128, reach)
+
+        steepest, categorical, continuous = self._information(values)
+        hardest = values[torch.stack([steepest.argmax(), (categorical + continuous).argmax()]).unique()]
+        if self._traits == 1 and (isinstance(space, Conditioned) or continuous.max() > _NARROW**-2):
+            gaussian = [*filter(None, [self._distribution]), *(term for term in items if term.source.continuous)]
+            start = space.spacing if isinstance(space, Conditioned) else 1.0
+            found = nodes.confirmed(
+                lambda step: self._mixture(items, Conditioned(gaussian, step, values.device)),
+                hardest,
+                rows,
+                start,
+                0.02,
+            )
+            same = isinstance(space, Conditioned)
+        else:
+            same = isinstance(space, Grid) and space.reach >= reach
+            start, reach = (
+                (space.spacing, max(reach, space.reach)) if isinstance(space, Grid) else (nodes.COARSEST, reach)
+            )
+            found = nodes.confirmed(
+                lambda step: self._mixture(items, Grid(self._traits, step, reach, values.device)),
+                hardest,
+                rows,
+                start,
+                _FINEST[self._traits],
+            )
+        return (
+            kept if kept and same and found.space.size == kept.space.size and found.accurate == kept.accurate else found
+        )
+
+    def scoring(self, values: Tensor, rows: Data) -> Mixture:
+        reach = self._spread(values, None) + 2
+        if self._traits > 2:
+            return self._importance(values, rows, 256, reach)
+        # No posterior is narrower than that of a respondent for whom every item is at its most informative.
+        steepest, categorical, continuous = (float(part.max()) for part in self._information(values))
+        narrowest = (1 + categorical + continuous) ** -0.5
+        if (distribution := self._distribution) is not None:
+            related = (
+                1 - float(values[:, distribution.correlations].abs().max()) ** 2
+                if len(distribution.correlations)
+                else 1
+            )
+            prior = (float(values[:, distribution.sds].min()) if distribution.sds.numel() else 1) * related**0.5
+            narrowest = (narrowest**-2 + prior**-2 - 1) ** -0.5
+        spacing = max(_FINEST[self._traits], min(0.5, 1.2 * narrowest, 2 / max(steepest, 1)))
+        return self._mixture(self._items(rows), Grid(self._traits, spacing, reach, values.device))
+
+    def identifying(self, values: Tensor, rows: Data) -> Mixture:
+        if self._traits > 2:
+            return self.scoring(values, rows)
+        return self._mixture(self._items(rows), Grid(self._traits, 0.3, 12 if self._traits == 1 else 9, values.device))
