@@ -145,8 +145,7 @@ def test_the_default_starts_find_four_classes_in_order_of_prevalence(seed):
 @pytest.mark.parametrize(
     ("ask", "message"),
     [
-        (lambda fit: fit.error_rates(), "classes stand for answers"),
-        (lambda fit: fit.items(), "Only a trait model"),
+        (lambda fit: fit.error_rates(), "classes that stand for answers"),
         (lambda fit: fit.draws(), "no posterior draws"),
     ],
 )

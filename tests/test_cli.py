@@ -40,7 +40,7 @@ def test_a_run_is_never_overwritten(cli, config):
     cli("fit", config)
     first, _ = Path("runs").iterdir()
     before = {file: file.read_bytes() for file in first.iterdir()}
-    assert "already exists" in cli("fit", config, "--out", first, status=2)
+    assert "never overwritten" in cli("fit", config, "--out", first, status=2)
     assert {file: file.read_bytes() for file in first.iterdir()} == before
 
 

@@ -214,13 +214,15 @@ def test_a_fit_touches_nothing_else(problems, fitted, settings):
         (lambda: ls.LatentClass(["A..C", "id"], classes=2), r"'id'.*limit|limit.*'id'"),
         (lambda: ls.LatentClass("A..D", classes=1000), "limit of 100"),
         (lambda: ls.LatentClass("A..D", classes=2, groups="id"), "limit is 10,000"),
-        (lambda: ls.ItemResponse(ls.Binary("A..C", random_effects="household")), "limit is 10,000"),
+        (lambda: ls.ItemResponse(ls.Binary("A..C", random_effects=["household", "town"])), "limit is 10,000"),
     ],
     ids=["categories", "classes", "groups", "effects"],
 )
 def test_a_limit_is_named(specify, limit):
     with pytest.raises(ls.InputError, match=limit):
-        specify().fit(class_survey(20_000).assign(id=range(20_000), household=np.arange(20_000) // 2))
+        specify().fit(
+            class_survey(20_000).assign(id=range(20_000), household=np.arange(20_000) // 2, town=np.arange(20_000) % 7)
+        )
 
 
 def test_a_table_too_large_to_test_against_has_no_l2():

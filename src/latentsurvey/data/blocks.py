@@ -33,7 +33,9 @@ class Spool:
     def append(self, rows: Rows) -> None:
         self._blocks.append((self.bytes, [(tensor.shape, tensor.dtype) for tensor in rows.tensors()]))
         try:
-            self.bytes += sum(self._file.write(tensor.contiguous().numpy().data) for tensor in rows.tensors() if tensor.numel())
+            self.bytes += sum(
+                self._file.write(tensor.contiguous().numpy().data) for tensor in rows.tensors() if tensor.numel()
+            )
             self._file.flush()
         except OSError as error:
             raise InputError(

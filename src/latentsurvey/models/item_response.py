@@ -112,5 +112,5 @@ class ItemResponse(Model[TraitFit]):
             categories[column] = (
                 [] if column in items and items[column].categories else [int(labels[0]) - 1, *map(int, labels)]
             )
-        groups = [parts[-1] for parts in parameters.indices("trait_mean")]
+        groups = [parts[-1] for parts in parameters.indices("trait_mean") if parts]
         return given.Implied(categories, self.implied_levels(parameters, groups))

@@ -1,5 +1,6 @@
 """The one map between free coordinates, the flat vector of values, and named Pyro sites."""
 
+import numpy as np
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -84,10 +85,11 @@ class Layout:
     def _assemble(self, sampled: Callable[[Site, dict[str, Tensor]], Tensor]) -> Tensor:
         """The values, from those that `sampled` gives for each site with a prior, given the earlier ones."""
         values: dict[str, Tensor] = {}
-        batch = torch.Size()
+        batch: tuple[int, ...] = ()
         for site in self.sites:
             piece = sampled(site, values) if site.sampled else site.constrain(self.unit.new_zeros(*batch, 0), values)[0]
-            batch = torch.broadcast_shapes(batch, piece.shape[:-1])
+            # NumPy's, because torch.broadcast_shapes takes a third of a second to import SymPy.
+            batch = np.broadcast_shapes(batch, piece.shape[:-1])
             values = {name: own.expand(*batch, -1) for name, own in (values | {site.name: piece}).items()}
         return torch.cat(list(values.values()), -1)
 
