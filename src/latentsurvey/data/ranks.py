@@ -1,5 +1,7 @@
 """The processes that share a fit."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -28,16 +30,31 @@ class Ranks:
             raise InputError("distributed = true needs torchrun, or a call of torch.distributed.init_process_group.")
         return cls(torch.distributed.get_rank(), torch.distributed.get_world_size())
 
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """When one rank stops, the others' tracebacks would bury its message."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise InputError(
+                f"Rank {self.rank} lost contact with another rank, which died or stopped with an error of its own. "
+                f"An interrupted run can go on with --resume. PyTorch said: {error}"
+            ) from error
+
     def sum_(self, *tensors: Tensor) -> None:
         """Replace each tensor by its sum over the ranks."""
         for tensor in tensors if self.size > 1 else ():
-            torch.distributed.all_reduce(tensor)
+            with self._talking():
+                torch.distributed.all_reduce(tensor)
 
     def gather(self, own: T) -> list[T]:
         """Every rank's object, in rank order."""
         everyone = [own] * self.size
         if self.size > 1:
-            torch.distributed.all_gather_object(everyone, own)
+            with self._talking():
+                torch.distributed.all_gather_object(everyone, own)
         return everyone
 
 

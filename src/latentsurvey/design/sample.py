@@ -98,6 +98,11 @@ class Sample:
             raise InputError(
                 "The design leaves no degrees of freedom: the fitted respondents need more PSUs than strata."
             )
+        if not (self._factors.any() or self._multipliers.any()):
+            raise InputError(
+                "By its `fpc`, `lonely_psu` or `multipliers` the design takes the whole population, which leaves no "
+                "sampling variance. Leave that setting out."
+            )
 
     def _weigh_strata(self, strata: pd.DataFrame, labels: Sequence[str]) -> None:
         def named(which: "pd.Series[bool]") -> str:

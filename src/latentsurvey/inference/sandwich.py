@@ -42,7 +42,8 @@ def _score_variance(exact: Exact, marginal: Marginal) -> Tensor:
                 chunk.shared.addcmul_(regression.index_select(1, position - shared), amount, value=-1)
             yield chunk.shared
 
-    return run.remember(centre, lambda: [variance(scores, shared)])[0] + between
+    # Not journalled, since a checkpoint's fingerprint does not cover the strata and PSUs.
+    return variance(scores, shared) + between
 
 
 class Sandwich:

@@ -6,6 +6,7 @@ import itertools
 import json
 import zlib
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
 from latentsurvey.errors import InputError
@@ -28,7 +29,8 @@ class Checkpoints:
         for tensor in (tensor for rows in problem.rows.blocks() for tensor in rows.tensors() if tensor.numel()):
             checksum = zlib.crc32(tensor.contiguous().numpy(force=True).data, checksum)
         settings = [part.model_dump(mode="json") for part in (problem.model, problem.options, problem.design) if part]
-        return hashlib.sha256(json.dumps([settings, problem.ranks.gather(checksum)]).encode()).hexdigest()
+        checksums = problem.ranks.gather(checksum)
+        return hashlib.sha256(json.dumps([version("latentsurvey"), settings, checksums]).encode()).hexdigest()
 
     def _files(self) -> list[Path]:
         return sorted(self._folder.glob("[0-9]*.safetensors"))
@@ -39,11 +41,12 @@ class Checkpoints:
             header, tensors = storage.read(path)
             if header["fingerprint"] != self._fingerprint:
                 raise InputError(
-                    f"The checkpoints in {self._folder} are of other data, other settings or another number of "
-                    "ranks. Resume with the same, or start a new run."
+                    f"The checkpoints in {self._folder} are of other data, other settings, another number of "
+                    "ranks or another release. Resume with the same, or start a new run."
                 )
             ordered = (tensors[str(place)] for place in itertools.count())
-            entries += [list(itertools.islice(ordered, size)) for size in header["sizes"]]
+            # A run that left an earlier one's path wrote its next file from the middle of the one before.
+            entries[int(path.stem) :] = [list(itertools.islice(ordered, size)) for size in header["sizes"]]
         return entries
 
     def _write(self, start: int, entries: list[Entry]) -> None:
