@@ -71,6 +71,8 @@ class Sample:
     ----------
     scale : multiplies raw weights so that they sum to the number of fitted respondents.
     level_weights : for each of the model's factors, Σw² ÷ Σw in each level.
+    level_concentration : likewise the sum of the PSUs' squared shares in each level. In a clustered design it is
+        taken to be 1, which is right for interviewers who stay in one PSU and errs on the safe side for others.
     """
 
     def __init__(self, design: Design, census: Census, stratum_labels: Sequence[str], replicates: int) -> None:
@@ -80,6 +82,10 @@ class Sample:
             raise InputError("No respondent with an answer has a positive weight and lies in the domain.")
         self.n, self.scale, self.kish_n = round(self.n, 6), self.n / total, total**2 / squares
         self.level_weights = [(self.scale * level[1] / level[0]).nan_to_num(1) for level in census.levels]
+        self.level_concentration = [
+            torch.ones_like(total) if design.psu or replicates else (squares / total**2).nan_to_num(1)
+            for total, squares in census.levels
+        ]
         self._multipliers = torch.tensor(design.replicate_multipliers(replicates) if replicates else []).double()
 
         units = census.units[census.units["size"] > 0]

@@ -159,19 +159,19 @@ class Laplace(Marginal):
         _, slopes = exact.total(centre + torch.cat([moves, -moves]))
         return self.absorb((slopes - self.expansion.slope).sum(0) / (2 * width**2))
 
-    def between_levels(self) -> tuple[Tensor, Tensor]:
-        """Split the marginal's gradient into the part within levels and the part from which levels were drawn.
+    def between_levels(self, concentration: Tensor) -> tuple[Tensor, Tensor]:
+        """Split the marginal's gradient into a total over rows and the part from which levels were drawn.
+
+        `concentration` is the sum of the squared shares that PSUs have in each effect's level. Fitting an effect
+        takes that much of the variance out of its PSUs' totals, and it is put back here.
 
         Returns
         -------
-        regression : (shared, effects). A row's score, less this times its score in the effects, is within levels.
+        regression : (shared, effects). A row's term is its score, less this times its score in the effects.
         variance : (shared, shared), of the other part under the model.
         """
-        information = self.expansion.information
-        root = self._factorise(information, 100.0)[0]
-        free = root @ root.mT
-        weighted = information.cross * self.weights.sqrt()
-        variance = block_times(free - self._covariance, weighted) @ weighted.T
+        spread = (self.weights / self._sd) ** 2 * (1 + concentration * self.left)
+        variance = (self._regression * spread) @ self._regression.T
         of_sd = 2 * (self.weights * (1 - self.left) / self._sd) ** 2
         self._layout.split(variance.diagonal())["effect_sd"].index_add_(0, self._effects.owners, of_sd)
-        return block_times(free, information.cross), variance
+        return self._regression, variance

@@ -28,12 +28,15 @@ def critical_value(run: Run) -> float:
 def _score_variance(exact: Exact, marginal: Marginal) -> Tensor:
     """The variance of the marginal log-likelihood's gradient in the shared values.
 
-    Interviewers need not lie within PSUs, so the design gives only the part within levels.
+    Interviewers need not lie within PSUs, so the design gives only the part that comes from sampling rows.
     """
     run, centre, shared = exact.run, marginal.expansion.centre, len(marginal.shared.centre)
     assert run.sampling is not None
     derivatives, variance = exact.derivatives(centre), run.sampling.variance
-    regression, between = marginal.between_levels() if isinstance(marginal, Laplace) else (centre[:0], 0.0)
+    regression, between = centre[:0], centre.new_zeros(())
+    if isinstance(marginal, Laplace) and (effects := run.program.layout.effects):
+        concentration = torch.cat([run.sampling.sample.level_concentration[factor] for factor in effects.factors])
+        regression, between = marginal.between_levels(concentration.to(centre))
     regression = regression.to(derivatives.dtype)
 
     def scores(rows: Rows) -> Iterator[Tensor]:
