@@ -3,6 +3,7 @@
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,6 +18,17 @@ REPLICATED_ROWS = 20_000
 _PREVIEW, _BLOCK = 2**17, 2**21
 
 
+@contextmanager
+def _needing_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the coded data in {tempfile.gettempdir()}: {error.strerror}. It needs about a byte "
+            "for each answer. Free some space, or set TMPDIR."
+        ) from error
+
+
 class Spool:
     """Coded rows in a temporary file that has no name, so that no microdata outlives the process.
 
@@ -25,21 +37,18 @@ class Spool:
     """
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        with _needing_space():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._blocks: list[tuple[int, list[tuple[torch.Size, torch.dtype]]]] = []
         self.bytes = 0
 
     def append(self, rows: Rows) -> None:
         self._blocks.append((self.bytes, [(tensor.shape, tensor.dtype) for tensor in rows.tensors()]))
-        try:
-            self.bytes += sum(self._file.write(tensor.contiguous().numpy().data) for tensor in rows.tensors() if tensor.numel())
+        with _needing_space():
+            for tensor in filter(torch.Tensor.numel, rows.tensors()):
+                self.bytes += self._file.write(tensor.contiguous().numpy().data)
             self._file.flush()
-        except OSError as error:
-            raise InputError(
-                f"Cannot keep the coded data in {tempfile.gettempdir()}: {error.strerror}. It needs about a byte "
-                "for each answer. Free some space, or set TMPDIR."
-            ) from error
 
     def __iter__(self) -> Iterator[Rows]:
         for start, forms in self._blocks:

@@ -93,10 +93,13 @@ class DesignColumns:
         # A row without answers is not fitted, so it may lack anything.
         filled = respondents.where(answered, 0)
         lacking = {name: count for name, gap in gaps.items() if (count := float(filled[gap].sum()))}
-        for name in gaps:
-            respondents = respondents.where(~gaps[name], 0)
+        complete = torch.ones_like(answered)
+        for gap in gaps.values():
+            complete &= ~gap
+        respondents = respondents.where(complete, 0)
 
-        inside = (respondents > 0) & self._in_domain(levels, codings, numbers)
+        # A row whose respondents are all held out keeps its weight, for the held-out log-likelihood.
+        inside = complete & self._in_domain(levels, codings, numbers)
         weights = numbers[design.weights].where(inside, 0) if design.weights else inside.double()
         strata = (
             levels[design.strata].long().clamp_min(0) if design.strata else torch.zeros(len(weights), dtype=torch.int64)

@@ -46,7 +46,7 @@ def _score_variance(exact: Exact, marginal: Marginal) -> Tensor:
             yield chunk.shared
 
     # Not journalled, since a checkpoint's fingerprint does not cover the strata and PSUs.
-    return variance(scores, shared) + between
+    return exact.likelihood.room.attempt(lambda: variance(scores, shared)) + between
 
 
 class Sandwich:
