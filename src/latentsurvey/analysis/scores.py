@@ -61,6 +61,12 @@ def score(program: Program, outcome: Outcome, values: Tensor, rows: Rows) -> dic
     """The columns of the scores of `rows`, averaged over the draws `values`."""
     program.require_factors(rows)
     likelihood = program.scoring_likelihood(values, rows)
+    return likelihood.room.attempt(lambda: _score(program, likelihood, outcome, values, rows))
+
+
+def _score(
+    program: Program, likelihood: Likelihood, outcome: Outcome, values: Tensor, rows: Rows
+) -> dict[str, np.ndarray]:
     exact, size = _exact(likelihood, values), likelihood.chunk_size(len(values) * len(likelihood.states))
     answered = program.nonresponse.strip(rows).answered()
     if outcome.encoder:
