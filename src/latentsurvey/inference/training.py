@@ -62,7 +62,7 @@ class _Trainer:
         epoch = (
             len(run.rows)
             if self.whole
-            else min(len(run.rows), _REFINED_EPOCH if run.options.refine else LARGEST_SAMPLE)
+            else min(math.ceil(run.rows.total), _REFINED_EPOCH if run.options.refine else LARGEST_SAMPLE)
         )
         self.local = Encoder(self.factor, run.generator) if amortized else FactorTable(self.factor, epoch, start.device)
         self.encoder_weights = list(self.local.parameters()) if isinstance(self.local, Encoder) else []
