@@ -18,6 +18,8 @@ from latentsurvey.program.layout import Layout
 
 # The most that a repair may cost, and the fewest gradients with which one is worth starting.
 _BUDGET, _GRADIENTS = 6e10, 15_000
+# Sampling random effects too needs their dense covariance matrix.
+_JOINT_LEVELS = 500
 
 
 def _pareto_k(run: Run, fitted: Fitted) -> dict[str, float]:
@@ -69,7 +71,8 @@ def _repaired(run: Run, fitted: Fitted) -> Sample | None:
     """Draws from the exact posterior if that is cheap or needed, or else from its expansion if that is skewed."""
     layout, approximation = run.program.layout, fitted.approximation
     cost = fitted.exact.cost + _overhead(layout)
-    if (fitted.exact.cost <= CHEAP or fitted.misfit > ROUGH) and cost * _GRADIENTS < _BUDGET:
+    affordable = cost * _GRADIENTS < _BUDGET and fitted.plain.levels <= _JOINT_LEVELS
+    if (fitted.exact.cost <= CHEAP or fitted.misfit > ROUGH) and affordable:
         joint, guide, reweighting = fitted.joint()
         return _sample(run, joint, lambda x: fitted.exact(x) + reweighting(x), guide, cost, len(run.rows), lambda x: x)
     cost = _overhead(layout.shared) + fitted.corrected.levels * (50 + len(layout.shared) / 4)
