@@ -33,7 +33,7 @@ def new_folder(name: str) -> Path:
 
 def _require_usable(folder: Path, resume: bool) -> None:
     if (folder / "metrics.json").exists():
-        raise InputError(f"{folder} holds a finished run, and a run is never overwritten. Choose another --out.")
+        raise InputError(f"{folder} already exists, and a finished run is never overwritten. Choose another --out.")
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     unfinished = folder.is_dir() and any(folder.glob("events.out.tfevents*"))
