@@ -47,6 +47,10 @@ def _table(program: Program, posterior: Posterior, rows: Rows, size: int) -> pd.
 def score(program: Program, outcome: Outcome, values: Tensor, rows: Rows) -> pd.DataFrame:
     """The scores of `rows`, averaged over the draws `values`."""
     likelihood = program.scoring_likelihood(values, rows)
+    return likelihood.room.attempt(lambda: _score(program, likelihood, outcome, values, rows))
+
+
+def _score(program: Program, likelihood: Likelihood, outcome: Outcome, values: Tensor, rows: Rows) -> pd.DataFrame:
     exact, size = partial(likelihood.posterior, values), 4 * likelihood.room.rows(likelihood.depth)
     if not outcome.encoder:
         return _table(program, exact, rows, size)

@@ -63,7 +63,7 @@ class _Trainer:
         epoch = (
             len(run.rows)
             if self.whole
-            else min(len(run.rows), _REFINED_EPOCH if run.options.refine else LARGEST_SAMPLE)
+            else min(math.ceil(run.rows.total), _REFINED_EPOCH if run.options.refine else LARGEST_SAMPLE)
         )
         self.local = (
             Encoder(self.factor, start, run.rows.preview, run.generator)
