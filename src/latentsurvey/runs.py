@@ -5,6 +5,7 @@ import json
 import time
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -43,6 +44,7 @@ def _require_usable(folder: Path, resume: bool) -> None:
 
 
 def _write(fit: Fit, config: Config, folder: Path) -> None:
+    config = replace(config, model=cast(Model[Any], fit.model))
     fit.save(folder)
     write_table([fit.summary().reset_index()], folder / "summary.csv")
     # The metrics come last, since they mark a run as finished.
@@ -57,15 +59,13 @@ def run(config: Config, folder: Path, resume: bool = False, ranks: Ranks = ALONE
     if ranks.rank == 0:
         _require_usable(folder, resume)
     settings = dict(config.data) | dict(config.fit) | {"distributed": ranks.size > 1}
+    settings["on_result"] = partial(_write, config=config, folder=folder)
     try:
         if config.path is None:
             raise InputError("No data: set data.path in the config, or pass --data.")
         # The printed result and the exit status say it.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fit = config.model.fit(config.path, design=config.design, log_dir=folder, resume=resume, **settings)
+            return config.model.fit(config.path, design=config.design, log_dir=folder, resume=resume, **settings)
     finally:
         if ranks.rank == 0 and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-    if ranks.rank == 0:
-        _write(fit, replace(config, model=cast(Model[Any], fit.model)), folder)
-    return fit

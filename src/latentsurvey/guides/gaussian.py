@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from latentsurvey.kernels.derivatives import Function, value_and_gradient
@@ -28,7 +27,9 @@ class Gaussian:
         return self.mean + noise @ self.root.T
 
     def entropy(self) -> Tensor:
-        return self.root.slogdet().logabsdet + len(self.mean) * (1 + math.log(2 * math.pi)) / 2
+        # A triangular root, which is what a large guide has, needs no factorising.
+        log_det = self.root.slogdet().logabsdet if self.root.tril(-1).any() else self.root.diagonal().abs().log().sum()
+        return log_det + len(self.mean) * (1 + math.log(2 * math.pi)) / 2
 
     def pull(self, whitened_gradients: Tensor) -> Tensor:
         """How far each coordinate's mean would move, in its SDs, under each of these gradients."""
@@ -51,12 +52,55 @@ class Approximation:
     converged: bool
 
 
+class _Step:
+    """The natural gradient in the guide's own whitened coordinates, from the density's `gradients` in them."""
+
+    def __init__(self, guide: Gaussian, gradients: Tensor, noise: Tensor) -> None:
+        self._guide, self._slope = guide, gradients.mean(0)
+        self._excess: Tensor | None = None
+        self.promised, self.longest = float(self._slope @ self._slope), 1.0
+        if len(noise) > 2 * len(guide.mean):
+            curvature = -gradients.T @ noise / len(noise)
+            self._excess = (curvature + curvature.T) / 2
+            self._excess.diagonal().sub_(1)
+            self._squared = self._excess @ self._excess
+            self.promised += float(self._squared.trace()) / 2
+            # The fourth root of the sum of fourth powers bounds the largest eigenvalue, for one matrix product.
+            self.longest = 1 / max(1, float(self._squared.norm().sqrt()))
+
+    def is_negligible(self, tolerance: float) -> bool:
+        guide = self._guide
+        rescaled = (
+            0
+            if self._excess is None
+            else float(((guide.pull(self._excess).T * guide.root).sum(1) / guide.sd).abs().max())
+        )
+        return self.promised < 1e-3 or (
+            float(guide.pull(self._slope).abs().max()) < tolerance and rescaled < 2 * tolerance
+        )
+
+    def taken(self, length: float) -> Gaussian:
+        mean, root = self._guide.mean, self._guide.root
+        if self._excess is None:
+            return Gaussian(mean + length * root @ self._slope, root)
+        # The series of (I + length · excess)^(-1/2), which is positive definite wherever it is cut off here.
+        shrink = 3 / 8 * length**2 * self._squared - length / 2 * self._excess
+        shrink.diagonal().add_(1)
+        root = root @ shrink
+        return Gaussian(mean + length * root @ (shrink @ self._slope), root)
+
+
 def natural_gradient(
-    guide: Gaussian, density: Function, noise: Tensor, on_step: Callable[[Gaussian, float, float], None]
+    guide: Gaussian,
+    density: Function,
+    noise: Tensor,
+    tolerance: float,
+    on_step: Callable[[Gaussian, float, float], None],
 ) -> Approximation:
     """Maximise the ELBO as estimated on fixed, whitened `noise`, calling `on_step(guide, elbo, length)`.
 
     By Stein's identity the same gradients give the expected curvature, exactly so for a Gaussian density.
+    With too few draws for that, only the mean moves. It stops when a step is `tolerance` SDs at most.
     """
 
     def evaluate(candidate: Gaussian) -> tuple[float, Tensor]:
@@ -69,26 +113,16 @@ def natural_gradient(
             break
         guide = Gaussian(guide.mean, guide.root / 2)
         elbo, gradients = evaluate(guide)
-    identity = torch.eye(len(guide.mean), dtype=noise.dtype, device=noise.device)
     length, converged = 1.0, False
     for _ in range(MAX_STEPS):
-        slope, curvature = gradients.mean(0), -gradients.T @ noise / len(noise)
-        excess = (curvature + curvature.T) / 2 - identity
-        change = (guide.pull(excess).T * guide.root).sum(1) / guide.sd
-        promised = float(slope @ slope + excess.square().sum() / 2)
-        if promised < 1e-3 or (guide.pull(slope).abs().max() < 0.01 and change.abs().max() < 0.02):
-            converged = True
+        step = _Step(guide, gradients, noise)
+        if converged := step.is_negligible(tolerance):
             break
-        # The fourth root of the sum of fourth powers bounds the largest eigenvalue, for one matrix product.
-        squared = excess @ excess
-        length = min(2 * length, 1, 1 / float(squared.norm().sqrt()))
+        length = min(2 * length, step.longest)
         while length > 1e-6:
-            # The series of (I + length · excess)^(-1/2), which is positive definite wherever it is cut off here.
-            shrink = identity - length / 2 * excess + 3 / 8 * length**2 * squared
-            root = guide.root @ shrink
-            trial = Gaussian(guide.mean + length * root @ (shrink @ slope), root)
+            trial = step.taken(length)
             trial_elbo, trial_gradients = evaluate(trial)
-            if trial_elbo > elbo + 0.2 * length * promised - 1e-4:
+            if trial_elbo > elbo + 0.2 * length * step.promised - 1e-4:
                 break
             length /= 3
         else:

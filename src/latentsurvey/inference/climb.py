@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latentsurvey.data.rows import DOUBLE_PRECISION_ROWS, Data, Rows
 from latentsurvey.inference.density import Exact, Quadratic, finite_or_lowest
-from latentsurvey.inference.marginal import Laplace, Marginal
+from latentsurvey.inference.marginal import Marginal
 from latentsurvey.inference.objective import Objective
 from latentsurvey.inference.run import Run, Step
 from latentsurvey.kernels.arrow import Arrow
@@ -97,9 +97,10 @@ class Climber:
             fresh = self.unit_information is None
             exact, expansion = self._expand(rows, regrid)
             marginal = Marginal.of(self.run, expansion)
-            # A posterior only starts from this peak, and gets the tilt from its draws.
-            tilt = marginal.tilt(exact) if isinstance(marginal, Laplace) and not bayesian else None
-            objective, free = Objective(layout, bayesian, tilt), layout.free(marginal.shared.centre)
+            # A posterior only starts from this peak, so it can wait for the bend unless that would move it far.
+            if not bayesian or marginal.absorbed > 0.02 * rows.total:
+                marginal = marginal.bent(exact)
+            objective, free = Objective(layout, bayesian), layout.free(marginal.shared.centre)
             height, gradient, hessian = second_order(objective.using(marginal), free)
             step = bounded_step(-hessian, gradient, _RADIUS)
             decrement = float(gradient @ step) + marginal.unclaimed * min(1, len(free) / max(1, marginal.levels))
@@ -196,10 +197,15 @@ def settle(exact: Exact, values: Tensor, bayesian: bool, known: Quadratic | None
     objective = Objective(run.program.layout.shared, bayesian)
     centre = known.centre if known else values
 
+    marginal: Marginal | None = None
+
     def with_information(information: Arrow) -> Marginal:
-        nonlocal known
-        known = replace(known, information=information) if known else exact.expansion(centre, information)
-        return Marginal.of(run, known)
+        nonlocal marginal
+        if marginal is not None:
+            return marginal.like(replace(marginal.expansion, information=information))
+        expansion = replace(known, information=information) if known else exact.expansion(centre, information)
+        marginal = Marginal.of(run, expansion).bent(exact)
+        return marginal
 
     # The samples must be worth taking twice over, and large against the number of parameters.
     size = max(size, _ROWS_PER_PARAMETER * objective.layout.free_size)

@@ -20,8 +20,28 @@ CHEAP = 3e4
 _CORRECTION_BUDGET = 4e9
 # Up to this roughness a Gaussian's SDs are within a few percent, and its limits within a fifth of an SD.
 ROUGH = 0.3
+_WILD = 1.5
 # Where no free coordinate is less certain than this, terms beyond the quadratic move nothing that shows.
 _PINNED = 0.02
+# With more parameters than this, draws give the guide its mean, and the curvature at that mean gives its shape.
+_MANY = 500
+# The most that a repair may cost, and the fewest gradients with which one is worth starting.
+REPAIR_BUDGET, REPAIR_GRADIENTS = 4e10, 12_000
+# A sampler's mass matrix is dense, so it takes no more random effects than this.
+_SAMPLED_LEVELS = 500
+
+
+def overhead(layout: Layout) -> float:
+    """The cost of a gradient, apart from any rows."""
+    return 100 * len(layout) + len(layout) ** 2 / 4
+
+
+def wants_exact_repair(exact: Exact, misfit: float) -> bool:
+    """Whether to sample the exact posterior. The dearer that is, the worse the expansion has to be."""
+    layout = exact.run.program.layout
+    cost = exact.cost + overhead(layout)
+    affordable = cost * REPAIR_GRADIENTS < REPAIR_BUDGET and len(layout) - len(layout.shared) <= _SAMPLED_LEVELS
+    return affordable and (exact.cost <= CHEAP or misfit > (ROUGH if cost < 1e5 else 2 * ROUGH))
 
 
 @dataclass(frozen=True)
@@ -31,22 +51,26 @@ class Fitted:
     Attributes
     ----------
     plain : the expansion near the guide's mean.
-    corrected : the same, tilted to stand in for `exact` across the guide.
+    corrected : the same, tilted to stand in for `exact` across the guide, if anything can.
     misfit : the roughness of the difference between `exact` and its expansion.
     """
 
     approximation: Approximation
     exact: Exact
     plain: Marginal
-    corrected: Marginal
+    corrected: Marginal | None
     misfit: float = 0.0
 
+    @property
+    def marginal(self) -> Marginal:
+        return self.corrected or self.plain
+
     def draw(self, pairs: int) -> tuple[Tensor, Tensor]:
-        return _draw(self.exact.run, self.approximation.guide, self.corrected, pairs)
+        return _draw(self.exact.run, self.approximation.guide, self.marginal, pairs)
 
     def joint(self) -> tuple[Layout, Gaussian, Function]:
         """For a sampler of all values: their layout, a Gaussian to start from, and the design's term in the density."""
-        layout, marginal = self.exact.run.program.layout, self.corrected
+        layout, marginal = self.exact.run.program.layout, self.marginal
         if not isinstance(marginal, Laplace):
             return layout, self.approximation.guide, lambda values: values.new_zeros(values.shape[:-1])
         layout = layout.centred(marginal.left)
@@ -61,7 +85,9 @@ def _draw(run: Run, guide: Gaussian, marginal: Marginal, pairs: int) -> tuple[Te
     return free, marginal.complete(run.program.layout.shared.values(free), noise[:, len(guide.mean) :])
 
 
-def _improve(run: Run, guide: Gaussian, log_likelihood: Function, marginal: Marginal, noise: Tensor) -> Approximation:
+def _improve(
+    run: Run, guide: Gaussian, log_likelihood: Function, marginal: Marginal, noise: Tensor, tolerance: float = 0.01
+) -> Approximation:
     layout = run.program.layout.shared
 
     def record(current: Gaussian, elbo: float, length: float) -> None:
@@ -69,38 +95,42 @@ def _improve(run: Run, guide: Gaussian, log_likelihood: Function, marginal: Marg
         values = marginal.complete(layout.values(current.mean))
         run.record(Step("variational", elbo / run.rows.total, length, len(run.rows), rows, values))
 
-    return natural_gradient(guide, posterior_density(layout, log_likelihood), noise, record)
+    return natural_gradient(guide, posterior_density(layout, log_likelihood), noise, tolerance, record)
 
 
-def _corrected(exact: Exact, guide: Gaussian, marginal: Marginal) -> tuple[Marginal, float]:
+def _corrected(exact: Exact, guide: Gaussian, marginal: Marginal) -> tuple[Marginal | None, float]:
     """The expansion tilted to match the exact gradient on average over the guide, and its misfit.
 
     The expansion takes out all but the cubic part, so a few draws give that average to within 3% of an SD.
-    With more pairs than dimensions they give it exactly.
+    With more pairs than dimensions they give it exactly. Where the gap is too large for any tilt, there is none.
     """
     run, expansion, layout = exact.run, marginal.expansion, exact.run.program.layout
     exhaustive = len(guide.mean) + marginal.levels + 1
     most = min(exhaustive, max(2, int(_CORRECTION_BUDGET / exact.cost / 2)))
     # Where they are cheap, the exact ones.
-    pairs = most if most == exhaustive and most * exact.cost < 1e8 else min(most, 4)
+    pairs = most if most == exhaustive and most * exact.cost < 2e8 else min(most, 4)
     batches: list[tuple[Tensor, ...]] = []
     while pairs > 0:
         free, values = _draw(run, guide, marginal, pairs)
         totals, slopes = exact.total(values)
-        gaps = slopes - expansion.slope_at(values)
+        # What the bend stands for is in the draws too, and must not count twice.
+        gaps = slopes - expansion.slope_at(values) - marginal.tilt
         with torch.enable_grad():
             linked = layout.shared.values(free.requires_grad_())
             (pulled,) = torch.autograd.grad((linked * marginal.absorb(gaps)).sum(), free)
         # A mirrored pair cancels any error in the information, which the mean does not feel.
         batches.append((values, totals, gaps, guide.pull(pulled @ guide.root).unflatten(0, (-1, 2)).mean(1)))
         values, totals, gaps, pulls = (torch.cat(parts) for parts in zip(*batches, strict=True))
-        misfit = float(pulls.std(0).max())
+        misfit, drift = (float(part.abs().max().nan_to_num(torch.inf)) for part in (pulls.std(0), pulls.mean(0)))
+        if max(misfit, drift) > _WILD:
+            return None, max(misfit, drift)
         needed = min(most, int((misfit / 0.03) ** 2))
         pairs = min(needed - len(pulls), 3 * len(pulls)) if needed > 1.3 * len(pulls) else 0
     # A bounded value is exponential in its free coordinate, so its draws count by their size.
     weights = values.where(layout.bounded, 1)
     tilted = replace(expansion, slope=expansion.slope + (gaps * weights).sum(0) / weights.sum(0))
-    return Marginal.of(run, replace(tilted, value=tilted.value + (totals - tilted(values)).mean())), misfit
+    lost = (totals - tilted(values)).mean() - ((values.mean(0) - expansion.centre) * marginal.tilt).sum()
+    return marginal.like(replace(tilted, value=tilted.value + lost)), misfit
 
 
 def _for_draws(exact: Exact, guide: Gaussian, marginal: Marginal) -> Exact:
@@ -108,34 +138,68 @@ def _for_draws(exact: Exact, guide: Gaussian, marginal: Marginal) -> Exact:
     return Exact.at(exact.run, _draw(exact.run, guide, marginal, 16)[1], exact.likelihood)
 
 
-def _on_expansions(exact: Exact, guide: Gaussian, plain: Marginal, noise: Tensor) -> Fitted:
+def _laplace(run: Run, marginal: Marginal) -> Gaussian:
+    layout = run.program.layout.shared
+    root = covariance_root(Objective(layout, bayesian=True).precision(marginal), floor=0.1)
+    return Gaussian(layout.free(marginal.shared.centre), root)
+
+
+def _without_expansion(exact: Exact, guide: Gaussian, plain: Marginal, misfit: float, elbo: float) -> Fitted:
+    """Where no expansion stands in: the mean from exact gradients at a few draws, and the shape from the curvature there."""
+    run, layout = exact.run, exact.run.program.layout.shared
+    if plain.levels or exact.cost * 200 > REPAIR_BUDGET or (run.options.refine and wants_exact_repair(exact, misfit)):
+        # Random effects are already integrated out, a sampler needs no better start, and much data leaves no choice.
+        return Fitted(Approximation(guide, elbo, misfit, bool(plain.levels)), exact, plain, None, misfit)
+    noise = balanced_draws(16, run.generator, guide.mean, whiten=False)
+    for _ in range(15):
+        approximation = _improve(run, guide, exact, plain, noise, tolerance=0.1)
+        moved = ((approximation.guide.mean - guide.mean) / guide.sd).abs().max()
+        if moved < 0.5:
+            return Fitted(approximation, exact, plain, None, misfit)
+        exact = _for_draws(exact, approximation.guide, plain)
+        plain = settle(exact, layout.values(approximation.guide.mean), bayesian=True)
+        guide = _laplace(run, plain)
+    return Fitted(replace(approximation, converged=False), exact, plain, None, misfit)
+
+
+def _on_expansions(exact: Exact, approximation: Approximation, plain: Marginal, noise: Tensor) -> Fitted:
     """Fit the guide to the corrected expansion, and expand again if it ends far from the centre."""
     run, layout = exact.run, exact.run.program.layout.shared
     for _ in range(15):
-        corrected, misfit = _corrected(exact, guide, plain)
-        approximation = _improve(run, guide, corrected, corrected, noise)
         guide = approximation.guide
-        draws = layout.values(guide.at(noise))
-        # Curvature changes by about the misfit for each SD that its point moves.
+        corrected, misfit = _corrected(exact, guide, plain)
+        if corrected is None:
+            return _without_expansion(exact, guide, plain, misfit, approximation.elbo)
+        approximation = _improve(run, guide, corrected, corrected, noise)
+        draws = layout.values(approximation.guide.at(noise))
         mean = layout.consistent(draws.mean(0))
-        if ((mean - plain.shared.centre) / draws.std(0))[layout.sampled].abs().max() * min(misfit, ROUGH) < 0.04:
+        # Curvature changes by about the misfit for each SD that its point moves, and the tilt has noise of its own.
+        moved = ((mean - plain.shared.centre) / draws.std(0))[layout.sampled].abs().max()
+        settled = moved * min(misfit, ROUGH) < 0.05 or moved < misfit
+        if settled or (run.options.refine and wants_exact_repair(exact, misfit)):
             return Fitted(approximation, exact, plain, corrected, misfit)
         plain = settle(exact, corrected.complete(mean), bayesian=True)
+        if len(noise) < 2 * len(guide.mean):
+            approximation = replace(approximation, guide=replace(_laplace(run, plain), mean=approximation.guide.mean))
     return Fitted(replace(approximation, converged=False), exact, plain, corrected, misfit)
 
 
 def fit_guide(run: Run, starts: Tensor) -> Fitted:
     exact, plain, settled = ascend(run, starts, bayesian=True)
-    layout = run.program.layout.shared
-    free = layout.free(plain.shared.centre)
-    guide = Gaussian(free, covariance_root(Objective(layout, True).precision(plain), floor=0.1))
-    noise = balanced_draws(len(free) + (128 if plain.levels < 2000 else 8), run.generator, free)
+    guide = _laplace(run, plain)
+    size = len(guide.mean)
+    noise = balanced_draws(
+        64 if size > _MANY else size + (128 if plain.levels < 2000 else 8), run.generator, guide.mean
+    )
     if exact.cost <= CHEAP and not plain.levels:
         approximation = _improve(run, guide, _for_draws(exact, guide, plain), plain, noise)
         return Fitted(approximation, _for_draws(exact, approximation.guide, plain), plain, plain, torch.inf)
     approximation = _improve(run, guide, plain, plain, noise)
-    if guide.sd.max() < _PINNED and not plain.levels:
+    if ((approximation.guide.mean - guide.mean) / guide.sd).abs().max() > 10:
+        # The expansion is not concave, and has led the guide to where it means nothing.
+        approximation = replace(approximation, guide=guide)
+    if guide.sd.max() < _PINNED:
         fitted = Fitted(approximation, exact, plain, plain)
     else:
-        fitted = _on_expansions(_for_draws(exact, approximation.guide, plain), approximation.guide, plain, noise)
+        fitted = _on_expansions(_for_draws(exact, approximation.guide, plain), approximation, plain, noise)
     return fitted if settled else replace(fitted, approximation=replace(fitted.approximation, converged=False))

@@ -12,9 +12,6 @@ from latentsurvey.inference.run import Run
 from latentsurvey.kernels.arrow import Arrow, block_times, by_block
 from latentsurvey.kernels.linalg import covariance_root, normal
 
-# Work, as `Likelihood.cost` counts it, that one gradient of the log-determinant may take.
-_BUDGET = 2e9
-
 
 class Marginal:
     """The case without random effects, in which there is nothing to integrate.
@@ -23,15 +20,26 @@ class Marginal:
     ----------
     shared : the expansion in the shared values, at the centre's effect_sd.
     unclaimed : the Newton decrement of the effects at the centre.
+    absorbed : the effects' degrees of freedom.
+    tilt : the gradient that `bent` added.
     """
 
     def __init__(self, expansion: Quadratic) -> None:
         self.expansion = self.shared = expansion
-        self.levels, self.unclaimed = 0, 0.0
+        self.levels, self.unclaimed, self.absorbed = 0, 0.0, 0.0
+        self.tilt: Tensor | float = 0.0
 
     @staticmethod
     def of(run: Run, expansion: Quadratic) -> "Marginal":
         return Laplace(run, expansion) if run.program.layout.effects else Marginal(expansion)
+
+    def like(self, expansion: Quadratic) -> "Marginal":
+        """The same for another expansion nearby."""
+        return Marginal(expansion)
+
+    def bent(self, exact: Exact) -> "Marginal":
+        """With the effects' information moving with the shared values, as that of `exact` does."""
+        return self
 
     def __call__(self, shared: Tensor) -> Tensor:
         return self.shared(shared)
@@ -64,8 +72,10 @@ class Laplace(Marginal):
     left : the share of each effect's prior variance that the data leave.
     """
 
-    def __init__(self, run: Run, expansion: Quadratic) -> None:
+    def __init__(self, run: Run, expansion: Quadratic, bend: Tensor | None = None) -> None:
+        """`bend` (shared, sets of effects) is the gradient of the log of each set's information."""
         super().__init__(expansion)
+        self._run, self._bend = run, bend
         self._layout, effects = run.program.layout.shared, run.program.layout.effects
         assert effects is not None
         self._effects, self.levels = effects, effects.free_size
@@ -75,7 +85,7 @@ class Laplace(Marginal):
         if run.sampling:
             self.weights = torch.cat([run.sampling.sample.level_weights[f] for f in effects.factors]).to(current)
         self._sd = self.sd(centre)
-        root, self.left, log_det = self._factorise(information, 1.0)
+        root, self.left, log_det = self._factorise(information)
         self._covariance, self._root = root @ root.mT, by_block(self.weights.sqrt(), len(root))[..., None] * root
         self._regression = block_times(self._covariance, information.cross)
 
@@ -85,11 +95,16 @@ class Laplace(Marginal):
         value = expansion.value + (pull @ step - self.weights @ (current / self._sd) ** 2 - log_det) / 2
         schur = Arrow(information.corner - self._regression @ information.cross.T, information.blocks[:0])
         self.shared = Quadratic(centre, value, expansion.slope[:first] - information.cross @ step, schur)
+        self._set = torch.repeat_interleave(torch.tensor(effects.sizes)).to(current.device)
+        self._freedom = current.new_zeros(len(effects.sizes)).index_add_(0, self._set, self.weights * (1 - self.left))
+        self.absorbed = float(self._freedom.sum())
+        if bend is not None:
+            self.tilt = torch.nn.functional.pad(-bend @ self._freedom / 2, (0, self.levels))
 
-    def _factorise(self, information: Arrow, widening: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Under priors so much wider: roots of the effects' covariance, the variance left, and the log-determinant."""
+    def _factorise(self, information: Arrow) -> tuple[Tensor, Tensor, Tensor]:
+        """Roots of the effects' covariance, the share of their variance that is left, and the log-determinant."""
         sets = len(information.blocks)
-        scale = by_block(widening * self._sd / self.weights.sqrt(), sets)
+        scale = by_block(self._sd / self.weights.sqrt(), sets)
         precision = scale[:, :, None] * information.blocks * scale[:, None, :]
         precision.diagonal(dim1=1, dim2=2).add_(1)
         root = covariance_root(precision, floor=0.1)
@@ -106,10 +121,19 @@ class Laplace(Marginal):
         ratio = (self._sd / self.sd(shared)) ** 2
         return self._mode - (shared - self.shared.centre) @ self._regression, ratio, 1 - self.left + self.left * ratio
 
+    def _gain(self, shared: Tensor) -> Tensor | float:
+        """The factor by which each effect's information has grown. It is a power of any SD, as a normal's is."""
+        if self._bend is None:
+            return 1.0
+        centre, bounded = self.shared.centre, self._layout.bounded
+        moved = (centre * (shared.where(bounded, 1) / centre.where(bounded, 1)).log()).where(bounded, shared - centre)
+        # Far from the centre the line is no guide.
+        return (2 * (moved @ self._bend / 2).tanh()).exp().index_select(-1, self._set)
+
     def __call__(self, shared: Tensor) -> Tensor:
         mode, ratio, growth = self._given(shared)
-        change = (ratio / growth).log() - (mode / self._sd) ** 2 * (ratio - 1) / growth
-        return self.shared(shared) + change @ self.weights / 2
+        volume = ratio / (self.left * ratio + (1 - self.left) * self._gain(shared))
+        return self.shared(shared) + (volume.log() - (mode / self._sd) ** 2 * (ratio - 1) / growth) @ self.weights / 2
 
     def complete(self, shared: Tensor, noise: Tensor | None = None) -> Tensor:
         mode, _, growth = self._given(shared)
@@ -122,18 +146,18 @@ class Laplace(Marginal):
         """Each effect's, given the shared values."""
         return self.left * self._sd**2 / self._given(shared)[2]
 
-    def log_volume(self, values: Tensor) -> Tensor:
-        """For each effect, the log of its posterior SD over its prior SD, at the effect_sd in `values`."""
-        return -((1 / self.left - 1) * (self.sd(values) / self._sd) ** 2).log1p() / 2
+    def _log_share(self, values: Tensor, gain: Tensor | float) -> Tensor:
+        """For each effect, the log of its prior's kernel times its posterior SD over its prior SD."""
+        sd = self.sd(values)
+        volume = ((1 / self.left - 1) * gain * (sd / self._sd) ** 2).log1p()
+        return -(volume + (values[..., len(self._layout) :] / sd) ** 2) / 2
 
     def penalty(self, values: Tensor) -> Tensor | float:
-        return (self.log_volume(values) - (values[..., len(self._layout) :] / self.sd(values)) ** 2 / 2) @ self.weights
+        return self._log_share(values, self._gain(values[..., : len(self._layout)])) @ self.weights
 
     def reweighting(self, values: Tensor) -> Tensor:
         """What the joint density of all values needs added for its marginal to be the weighted one."""
-        return (self.log_volume(values) - (values[..., len(self._layout) :] / self.sd(values)) ** 2 / 2) @ (
-            self.weights - 1
-        )
+        return self._log_share(values, 1.0) @ (self.weights - 1)
 
     def absorb(self, slopes: Tensor) -> Tensor:
         shared, effects = slopes.tensor_split([len(self._layout)], -1)
@@ -142,22 +166,22 @@ class Laplace(Marginal):
         absorbed.index_add_(-1, self._effects.owners, pulls)
         return absorbed
 
-    def tilt(self, exact: Exact) -> Tensor:
-        """The slope of the log-determinant through the information, which the expansion holds fixed.
+    def like(self, expansion: Quadratic) -> "Laplace":
+        return Laplace(self._run, expansion, self._bend)
 
-        That is a third derivative of the log-likelihood, summed over the effects' covariance. Second differences
-        of the gradient along a root of that covariance give it, for all blocks at once.
-        """
-        centre, (sets, size, _) = self.expansion.centre, self._root.shape
-        pairs = max(1, int(_BUDGET / exact.cost / 2))
-        mix = torch.eye(size).to(centre)
-        if size > pairs:
-            mix = normal((pairs, size), torch.Generator().manual_seed(0), centre).sign() / pairs**0.5
+    def bent(self, exact: Exact) -> "Laplace":
+        """The log-determinant's slope through the information is a third derivative of the log-likelihood, summed
+        over the effects' covariance. Second differences of the gradient along a root of that covariance give it,
+        for all levels at once: exactly where no respondent has two effects, and without bias otherwise."""
+        centre, sets = self.expansion.centre, len(self._freedom)
+        signs = normal((self.levels,), torch.Generator().manual_seed(0), centre).sign()
+        directions = signs * (self._set == torch.arange(sets, device=centre.device)[:, None])
         width = 0.05 if exact.rows.dtype == torch.float64 else 0.5
-        moves = width * block_times(self._root, mix.repeat_interleave(sets, 1))
-        moves = torch.nn.functional.pad(moves, (len(self._layout), 0))
+        moves = torch.nn.functional.pad(width * block_times(self._root, directions), (len(self._layout), 0))
         _, slopes = exact.total(centre + torch.cat([moves, -moves]))
-        return self.absorb((slopes - self.expansion.slope).sum(0) / (2 * width**2))
+        tilts = self.absorb((slopes[:sets] + slopes[sets:] - 2 * self.expansion.slope) / (2 * width**2))
+        # Effects that the data say next to nothing of have no slope but rounding.
+        return Laplace(self._run, self.expansion, -2 * tilts.T * (1 / self._freedom).where(self._freedom > 0.01, 0))
 
     def between_levels(self, concentration: Tensor) -> tuple[Tensor, Tensor]:
         """Split the marginal's gradient into a total over rows and the part from which levels were drawn.

@@ -140,7 +140,7 @@ def _firm(precision: Tensor) -> Tensor:
 def maximum_likelihood(run: Run, starts: Tensor) -> Outcome:
     exact, marginal, converged = ascend(run, starts, bayesian=False)
     layout = run.program.layout.shared
-    objective = Objective(layout, False, marginal.tilt(exact) if isinstance(marginal, Laplace) else None)
+    objective = Objective(layout, bayesian=False)
     precision, intervals = objective.precision(marginal), _Intervals(run, objective, marginal)
     root, firm = covariance_root(precision), _firm(precision)
     sd = naive = intervals.errors(root)

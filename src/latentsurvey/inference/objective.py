@@ -15,11 +15,10 @@ _WALL = 10.0
 
 @dataclass(frozen=True)
 class Objective:
-    """A log-likelihood over the free coordinates of `layout`, with the prior if `bayesian`, plus `tilt` · values."""
+    """A log-likelihood over the free coordinates of `layout`, with the prior if `bayesian`."""
 
     layout: Layout
     bayesian: bool
-    tilt: Tensor | None = None
 
     def overshoot(self, free: Tensor) -> Tensor:
         """How far each coordinate lies beyond its site's limits."""
@@ -28,12 +27,9 @@ class Objective:
         return free - free.clamp(low, high)
 
     def using(self, log_likelihood: Function) -> Function:
-        def tilted(values: Tensor) -> Tensor:
-            return log_likelihood(values) if self.tilt is None else log_likelihood(values) + values @ self.tilt
-
         if self.bayesian:
-            return posterior_density(self.layout, tilted)
-        return lambda free: tilted(self.layout.values(free)) - _WALL * self.overshoot(free).square().sum(-1)
+            return posterior_density(self.layout, log_likelihood)
+        return lambda free: log_likelihood(self.layout.values(free)) - _WALL * self.overshoot(free).square().sum(-1)
 
     def precision(self, marginal: Marginal) -> Tensor:
         """The negative Hessian at the expansion's centre."""

@@ -69,7 +69,7 @@ def _expansions(run: Run, draws: Tensor, fitted: Fitted | None) -> tuple[Exact, 
     """The log-likelihood with its plain and corrected expansion near the draws: the guide's own, if they are near."""
     shared = draws[:, : len(run.program.layout.shared)]
     if fitted and (shared.mean(0) - fitted.plain.shared.centre).abs().le(1.5 * shared.std(0) + 1e-12).all():
-        return fitted.exact, fitted.plain, fitted.corrected
+        return fitted.exact, fitted.plain, fitted.marginal
     mean = run.program.layout.consistent(draws.mean(0))
     if fitted and len(mean) < len(run.program.layout):
         mean = torch.cat([mean, fitted.plain.expansion.centre[len(mean) :]])
@@ -83,7 +83,7 @@ def _log_likelihood(exact: Exact, plain: Marginal, shared: Tensor) -> float:
     if exact.cost > 1e7 and abs(plain(shared) - plain.shared.value) < 2:
         return float(plain(shared))
     there = exact.expansion(plain.complete(shared), plain.expansion.information)
-    return float(Marginal.of(exact.run, there).shared.value)
+    return float(plain.like(there).shared.value)
 
 
 def summarise(run: Run, draws: Tensor, fitted: Fitted | None = None) -> Outcome:

@@ -94,7 +94,8 @@ class _Chains:
         trust = len(draws) / (len(draws) + 20 * len(whitened))
         covariance = trust * whitened @ whitened.T / len(draws)
         covariance.diagonal().add_(1 - trust)
-        self.root = self.root @ torch.linalg.cholesky(covariance)
+        lower, failed = torch.linalg.cholesky_ex(covariance)
+        self.root = self.root if failed else self.root @ lower
 
 
 def repair(

@@ -19,7 +19,7 @@ from latentsurvey.kernels.linalg import normal
 FIRST_RATE = 0.08
 _WINDOW, _MAX_WINDOWS = 40, 200
 # A guide that will be refined needs no more rows in an epoch than this.
-_REFINED_EPOCH = 65_536
+_REFINED_EPOCH = 20_480
 
 
 class _Adam:
@@ -57,14 +57,9 @@ class _Trainer:
         amortized = run.options.guide == "amortized"
         self.gaussian = TrainableGaussian.near(self.layout, start, run.rows.total, amortized)
         # An epoch is all rows if they are in one piece and few enough, and otherwise a fresh sample.
-        self.whole = isinstance(run.rows, Rows) and len(run.rows) <= (
-            _REFINED_EPOCH if run.options.refine else math.inf
-        )
-        epoch = (
-            len(run.rows)
-            if self.whole
-            else min(math.ceil(run.rows.total), _REFINED_EPOCH if run.options.refine else LARGEST_SAMPLE)
-        )
+        most = _REFINED_EPOCH if run.options.refine else LARGEST_SAMPLE
+        self.whole = isinstance(run.rows, Rows) and (len(run.rows) <= most or not run.options.refine)
+        epoch = len(run.rows) if self.whole else min(math.ceil(run.rows.total), most)
         self.local = (
             Encoder(self.factor, start, run.rows.preview, run.generator)
             if amortized
@@ -87,18 +82,35 @@ class _Trainer:
             for index in torch.randperm(len(rows), generator=generator).to(rows.device).tensor_split(self.per_epoch):
                 yield rows, index, self.per_epoch * data.total / rows.total
 
-    def _elbo(self, epoch: Rows, index: Tensor, scale: float) -> Tensor:
+    def _elbo(self, epoch: Rows, index: Tensor, scale: float, noise: Tensor, share: float) -> Tensor:
+        """The part of the ELBO that comes from some rows, with their `share` of the parameters' part."""
         rows = epoch[index]
-        noise = normal((self.pairs, len(self.gaussian.mean)), self.run.generator, self.gaussian.mean)
-        # Mirrored draws on one batch cancel the batch's noise from the gradient of the scales.
-        noise = torch.cat([noise, -noise])
         values, log_det = self.layout.constrain(self.gaussian(noise))
         if isinstance(self.local, Encoder):
             parameters = self.local(values.mean(0), rows)
         else:
             parameters = self.local.visit(values.float(), rows, index)
         answers = self.factor.elbo(values.float(), rows, parameters).double() @ rows.counts
-        return (scale * answers + self.layout.log_prior(values) + log_det - self.gaussian.log_prob(noise)).mean()
+        return (
+            scale * answers + share * (self.layout.log_prior(values) + log_det - self.gaussian.log_prob(noise))
+        ).mean()
+
+    @torch.enable_grad()
+    def _gradients(self, parameters: Sequence[Tensor], epoch: Rows, index: Tensor, scale: float) -> list[Tensor]:
+        """A batch's estimate of the ELBO, and then its gradients. The batch goes in pieces if memory has run out."""
+        noise = normal((self.pairs, len(self.gaussian.mean)), self.run.generator, self.gaussian.mean)
+        # Mirrored draws on one batch cancel the batch's noise from the gradient of the scales.
+        noise, room = torch.cat([noise, -noise]), self.run.program.room
+
+        def in_pieces() -> list[Tensor]:
+            pieces, sums = index.split(math.ceil(len(index) * room.share) or 1), list[Tensor]()
+            for piece in pieces:
+                elbo = self._elbo(epoch, piece, scale, noise, 1 / len(pieces))
+                found = [elbo.detach(), *torch.autograd.grad(elbo, parameters)]
+                sums = list(map(torch.add, sums, found)) if sums else found
+            return sums
+
+        return room.attempt(in_pieces)
 
     def window(self, adam: _Adam, rate: float, steps: int) -> tuple[float, list[Tensor]]:
         """Take some steps. Returns the mean ELBO and the mean of each parameter over them."""
@@ -107,10 +119,9 @@ class _Trainer:
         def compute() -> list[Tensor]:
             elbo, sums = self.gaussian.mean.new_zeros(()), [torch.zeros_like(p) for p in adam.parameters]
             for step, batch in enumerate(itertools.islice(self._batches(), steps), adam.steps + 1):
-                with torch.enable_grad():
-                    estimate = self._elbo(*batch)
-                adam.ascend(torch.autograd.grad(estimate, adam.parameters), rate, step)
-                elbo += estimate.detach()
+                estimate, *gradients = self._gradients(adam.parameters, *batch)
+                adam.ascend(gradients, rate, step)
+                elbo += estimate
                 for total, parameter in zip(sums, adam.parameters, strict=True):
                     total += parameter.detach()
             return [elbo / steps, *(total / steps for total in sums), *(tensor.clone() for tensor in state)]

@@ -6,7 +6,15 @@ from torch import Tensor
 
 from latentsurvey.guides.gaussian import Gaussian
 from latentsurvey.inference.density import finite_or_lowest, posterior_density
-from latentsurvey.inference.guide_fit import CHEAP, ROUGH, Fitted, fit_guide
+from latentsurvey.inference.guide_fit import (
+    REPAIR_BUDGET,
+    REPAIR_GRADIENTS,
+    ROUGH,
+    Fitted,
+    fit_guide,
+    overhead,
+    wants_exact_repair,
+)
 from latentsurvey.inference.marginal import Laplace
 from latentsurvey.inference.posterior import DRAWS, summarise
 from latentsurvey.inference.repair import Sample, repair
@@ -16,14 +24,9 @@ from latentsurvey.kernels.diagnostics import pareto_k
 from latentsurvey.kernels.linalg import balanced_draws, normal
 from latentsurvey.program.layout import Layout
 
-# The most that a repair may cost, and the fewest gradients with which one is worth starting.
-_BUDGET, _GRADIENTS = 6e10, 15_000
-# Sampling random effects too needs their dense covariance matrix.
-_JOINT_LEVELS = 500
-
 
 def _pareto_k(run: Run, fitted: Fitted) -> dict[str, float]:
-    guide, marginal, layout = fitted.approximation.guide, fitted.corrected, run.program.layout
+    guide, marginal, layout = fitted.approximation.guide, fitted.marginal, run.program.layout
     if fitted.exact.cost > 1e6 or (marginal.levels and run.sampling):
         return {}
     noise = normal((400, layout.free_size), run.generator, guide.mean)
@@ -35,11 +38,6 @@ def _pareto_k(run: Run, fitted: Fitted) -> dict[str, float]:
     return {"pareto_k": pareto_k(finite_or_lowest(log_weights))}
 
 
-def _overhead(layout: Layout) -> float:
-    """The cost of a gradient, apart from any rows."""
-    return 100 * len(layout) + len(layout) ** 2 / 4
-
-
 def _sample(
     run: Run,
     layout: Layout,
@@ -49,7 +47,7 @@ def _sample(
     rows: int,
     complete: Callable[[Tensor], Tensor],
 ) -> Sample:
-    chains = int(min(max(4e6 / cost, 48), 512))
+    chains = int(min(max(2e6 / cost, 32), 384))
     reference = layout.values(guide.mean)
 
     def record(mean: Tensor, step: float, gradients: int) -> None:
@@ -61,8 +59,8 @@ def _sample(
         guide,
         lambda free: run.program.align(layout.values(free), reference),
         chains,
-        wanted=3000 if cost < 1e5 else 1500,
-        max_gradients=int(min(_BUDGET / cost / chains, 6000)),
+        wanted=3000 if cost < 1e4 else 1500,
+        max_gradients=int(min(REPAIR_BUDGET / cost / chains, 4000)),
         on_round=record,
     )
 
@@ -70,13 +68,18 @@ def _sample(
 def _repaired(run: Run, fitted: Fitted) -> Sample | None:
     """Draws from the exact posterior if that is cheap or needed, or else from its expansion if that is skewed."""
     layout, approximation = run.program.layout, fitted.approximation
-    cost = fitted.exact.cost + _overhead(layout)
-    affordable = cost * _GRADIENTS < _BUDGET and fitted.plain.levels <= _JOINT_LEVELS
-    if (fitted.exact.cost <= CHEAP or fitted.misfit > ROUGH) and affordable:
+    if wants_exact_repair(fitted.exact, fitted.misfit):
+        cost = fitted.exact.cost + overhead(layout)
         joint, guide, reweighting = fitted.joint()
         return _sample(run, joint, lambda x: fitted.exact(x) + reweighting(x), guide, cost, len(run.rows), lambda x: x)
-    cost = _overhead(layout.shared) + fitted.corrected.levels * (50 + len(layout.shared) / 4)
-    if (approximation.roughness > ROUGH or not approximation.converged) and cost * _GRADIENTS < _BUDGET:
+    if fitted.corrected is None:
+        return None
+    cost = overhead(layout.shared) + fitted.corrected.levels * (50 + len(layout.shared) / 4)
+    if (
+        (approximation.roughness > ROUGH or not approximation.converged)
+        and layout.shared.free_size <= 600
+        and cost * REPAIR_GRADIENTS < REPAIR_BUDGET
+    ):
         return _sample(run, layout.shared, fitted.corrected, approximation.guide, cost, 0, fitted.corrected.complete)
     return None
 

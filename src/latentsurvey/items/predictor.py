@@ -45,6 +45,13 @@ class PredictorTerm(Term):
         return self.coordinates
 
     @property
+    def effort(self) -> float:
+        picked = len(self.family.pick(self.own[..., None], self.knot_answers[None]))
+        return (1 if self.source.continuous else picked) * (
+            15 if self.shifts.strangers and not self.source.continuous else 1
+        )
+
+    @property
     def sources(self) -> list[Source]:
         return [self.source]
 

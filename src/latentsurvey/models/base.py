@@ -3,7 +3,7 @@
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
@@ -215,6 +215,7 @@ class Model(Specification, Generic[R]):
         log_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
         start: Any = None,
+        on_result: Callable[[R], None] | None = None,
         **settings: Any,
     ) -> R:
         """Fit the model.
@@ -231,6 +232,8 @@ class Model(Specification, Generic[R]):
             Whether to go on from the checkpoints in `log_dir`.
         start
             Values by name, or a summary, to start from. None are needed; they save a refit its search.
+        on_result
+            Called with the fit, on rank 0, while the checkpoints still exist: the place to save a long one.
         **settings
             The keys of `FitOptions` (`method`, `guide`, `seed` …) and of `DataOptions` (`counts`, `missing` …).
         """
@@ -243,7 +246,7 @@ class Model(Specification, Generic[R]):
             None if log_dir is None else Path(log_dir).expanduser(),
             None if start is None else given.Given(start),
         )
-        return cast(R, fit(self.result_type, problem, known, started, folder, resume))
+        return fit(cast(type[R], self.result_type), problem, known, started, folder, resume, on_result)
 
     def to_pyro(
         self,

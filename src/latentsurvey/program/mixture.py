@@ -65,8 +65,15 @@ class Mixture(Likelihood):
 
     def cost(self, rows: Data) -> float:
         cells = sum(len(table.log_weights) * table.width for table in self.tables)
-        per_state = 1 + 8 * sum(term.items for term in self.direct) + 5 * len(self.tables) * (len(self.tables) > 1)
-        return len(rows) * (self.space.size * per_state + cells / 20) + 15 * cells
+        per_state = (
+            1
+            + 8 * sum(term.items * term.effort for term in self.direct)
+            + 5 * len(self.tables) * (len(self.tables) > 1)
+        )
+        tabled = sum(
+            len(t.log_weights) * term.items * term.knots * term.effort for t in self.tables for term in t.terms
+        )
+        return len(rows) * (self.space.size * per_state + cells / 20) + 15 * tabled
 
     def finer(self) -> "Mixture | None":
         space = self.space.finer()

@@ -305,13 +305,14 @@ class Effects(Site):
     Attributes
     ----------
     owners : the position of each effect's SD among the values.
-    factors : for each set of effects with one name, the row of `Rows.factors` that holds its levels.
+    factors, sizes : for each set of effects with one name, the row of `Rows.factors` with its levels, and their number.
     blocks : the number of sets of effects that share no respondent. Effect i is in set i % blocks.
     """
 
     def __init__(self, parameters: Sequence[Parameter], owners: Tensor, factors: Sequence[tuple[int, int]]) -> None:
         super().__init__("effect", parameters, owners.device)
         self.owners, self.factors = owners, [factor for factor, _ in factors]
+        self.sizes = [levels for _, levels in factors]
         self.finest_factor, levels = max(factors, key=lambda pair: pair[1])
         self.blocks = levels if len(set(self.factors)) == 1 else 1
         self.centring = torch.zeros_like(self.unit)

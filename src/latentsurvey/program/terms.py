@@ -70,6 +70,11 @@ class Term(ABC):
         return 0
 
     @property
+    def effort(self) -> float:
+        """The work of the formula for one element, against that of a binary item."""
+        return 1
+
+    @property
     def dimensions(self) -> Sequence[int]:
         """The coordinates that it reads."""
         return ()

@@ -61,6 +61,7 @@ def fit(
     started: float,
     log_dir: Path | None,
     resume: bool,
+    on_result: Callable[[R], None] | None,
 ) -> R:
     options, program, first = problem.options, problem.program, problem.ranks.rank == 0
     steps: list[Step] = []
@@ -87,10 +88,9 @@ def fit(
         figures["seconds"] = time.perf_counter() - started
         if log_dir is not None and first:
             board.log_result(figures)
-            checkpoints.remove()
     for reason in outcome.problems:
         warnings.warn(f"The fit has not converged: {reason}.", ConvergenceWarning, stacklevel=3)
-    return result(
+    fitted = result(
         model=problem.model,
         options=options,
         data_options=problem.reading,
@@ -104,3 +104,8 @@ def fit(
         _summary=table,
         _fitted_data=problem.coded or Path(problem.source),
     )
+    if first and on_result is not None:
+        on_result(fitted)
+    if first and log_dir is not None:
+        checkpoints.remove()
+    return fitted
