@@ -8,7 +8,9 @@ from torch import Tensor
 
 from latentsurvey.kernels.derivatives import Function, value_and_gradient
 
-MAX_STEPS = 60
+MAX_STEPS = 40
+# No prior is this wide. A guide that gets here is climbing a density that is not proper.
+_ADRIFT = 100
 
 
 @dataclass(frozen=True)
@@ -129,5 +131,7 @@ def natural_gradient(
             break
         guide, elbo, gradients = trial, trial_elbo, trial_gradients
         on_step(guide, elbo, length)
+        if guide.sd.max() > _ADRIFT:
+            break
     roughness = guide.pull(gradients + noise).square().mean(0).max().sqrt()
     return Approximation(guide, elbo, float(roughness), converged)

@@ -12,7 +12,8 @@ from latentsurvey.inference.marginal import Laplace, Marginal
 from latentsurvey.inference.objective import Objective
 from latentsurvey.inference.run import Run, Step
 from latentsurvey.kernels.derivatives import Function
-from latentsurvey.kernels.linalg import balanced_draws, covariance_root
+from latentsurvey.kernels.linalg import balanced_draws, covariance_root, square_root
+from latentsurvey.program.folding import folded
 from latentsurvey.program.layout import Layout
 
 # Costs are those of `Likelihood.cost`, of which a thousand million take about half a second on two cores.
@@ -65,17 +66,18 @@ class Fitted:
     def marginal(self) -> Marginal:
         return self.corrected or self.plain
 
-    def draw(self, pairs: int) -> tuple[Tensor, Tensor]:
-        return _draw(self.exact.run, self.approximation.guide, self.marginal, pairs)
+    def for_sampling(self, joint: bool) -> tuple[Layout, Gaussian]:
+        """A sampler's coordinates for all values or the shared ones, and the guide's moments in them."""
+        run = self.exact.run
+        layout, marginal = run.program.layout.shared, Marginal(self.marginal.shared)
+        if joint and isinstance(self.marginal, Laplace):
+            layout, marginal = run.program.layout.centred(self.marginal.left), self.marginal
+        layout = folded(layout)
+        free = layout.free(_draw(run, self.approximation.guide, marginal, 2 * layout.free_size + 300)[1])
+        return layout, Gaussian(free.mean(0), square_root(torch.atleast_2d(free.T.cov())))
 
-    def joint(self) -> tuple[Layout, Gaussian, Function]:
-        """For a sampler of all values: their layout, a Gaussian to start from, and the design's term in the density."""
-        layout, marginal = self.exact.run.program.layout, self.marginal
-        if not isinstance(marginal, Laplace):
-            return layout, self.approximation.guide, lambda values: values.new_zeros(values.shape[:-1])
-        layout = layout.centred(marginal.left)
-        free = layout.free(self.draw(3 * layout.free_size + 500)[1])
-        return layout, Gaussian(free.mean(0), torch.linalg.cholesky(free.T.cov())), marginal.reweighting
+    def joint_log_likelihood(self, values: Tensor) -> Tensor:
+        return self.exact(values) + self.marginal.reweighting(values)
 
 
 def _draw(run: Run, guide: Gaussian, marginal: Marginal, pairs: int) -> tuple[Tensor, Tensor]:
@@ -195,7 +197,7 @@ def fit_guide(run: Run, starts: Tensor) -> Fitted:
         approximation = _improve(run, guide, _for_draws(exact, guide, plain), plain, noise)
         return Fitted(approximation, _for_draws(exact, approximation.guide, plain), plain, plain, torch.inf)
     approximation = _improve(run, guide, plain, plain, noise)
-    if ((approximation.guide.mean - guide.mean) / guide.sd).abs().max() > 10:
+    if approximation.roughness > 2 * _WILD:
         # The expansion is not concave, and has led the guide to where it means nothing.
         approximation = replace(approximation, guide=guide)
     if guide.sd.max() < _PINNED:

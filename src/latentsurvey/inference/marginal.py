@@ -52,6 +52,10 @@ class Marginal:
         """What the log-likelihood needs added, up to a constant, for its peak in the effects to be the marginal."""
         return 0.0
 
+    def reweighting(self, values: Tensor) -> Tensor | float:
+        """What the joint density of all values needs added for its marginal to be the weighted one."""
+        return 0.0
+
     def absorb(self, slopes: Tensor) -> Tensor:
         """The change in the marginal's gradient that comes from changes `slopes` in the likelihood's."""
         return slopes
@@ -155,8 +159,7 @@ class Laplace(Marginal):
     def penalty(self, values: Tensor) -> Tensor | float:
         return self._log_share(values, self._gain(values[..., : len(self._layout)])) @ self.weights
 
-    def reweighting(self, values: Tensor) -> Tensor:
-        """What the joint density of all values needs added for its marginal to be the weighted one."""
+    def reweighting(self, values: Tensor) -> Tensor | float:
         return self._log_share(values, 1.0) @ (self.weights - 1)
 
     def absorb(self, slopes: Tensor) -> Tensor:

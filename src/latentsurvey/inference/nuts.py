@@ -28,13 +28,13 @@ def sample(run: Run, starts: Tensor) -> Outcome:
             "parameters and random effects. Use 'svi', or check on a part of the data."
         )
     fitted = fit_guide(run, starts)
-    layout, guide, reweighting = fitted.joint()
+    layout, guide = fitted.for_sampling(joint=True)
     model = PyroModel(layout, fitted.exact.likelihood, run.program.coding, run.rows)
 
     def potential(point: dict[str, Tensor]) -> Tensor:
         values, log_det = layout.constrain(guide.at(point["whitened"]))
         trace = poutine.trace(poutine.condition(model, layout.to_sites(values))).get_trace()
-        return -finite_or_lowest(trace.log_prob_sum() + log_det + reweighting(values))
+        return -finite_or_lowest(trace.log_prob_sum() + log_det + fitted.marginal.reweighting(values))
 
     def record(kernel: NUTS, point: dict[str, Tensor], stage: str, iteration: int) -> None:
         if iteration % 100 == 99:

@@ -18,9 +18,11 @@ from latentsurvey.inference.run import Run
 from latentsurvey.kernels.derivatives import Function, value_and_gradient
 from latentsurvey.kernels.diagnostics import draws_per_chain
 from latentsurvey.kernels.linalg import normal
+from latentsurvey.program.layout import Layout
 
 _MAX_LEAPS = 24
 _ACCEPTANCE = 0.75
+_SUFFICIENT = 600
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,14 @@ class _Chains:
         heights = finite_or_lowest(density(start))
         # A Gaussian's tail can reach where the density falls off a cliff, and a chain there would be stuck.
         stranded = heights < heights.median() - 4 * math.sqrt(len(guide.mean))
-        self.free = start.where(~stranded[:, None], start[heights.argmax()])
-        self.height, self.gradient = value_and_gradient(density, self.free)
+        self.move_to(start.where(~stranded[:, None], start[heights.argmax()]))
         self.step = min(0.6, 1.2 * len(guide.mean) ** -0.25)
-        self.gradients = 0
+        # A trajectory this long takes a normal posterior to an independent point.
+        self.reach, self.gradients = 2.0, 0
+
+    def move_to(self, free: Tensor) -> None:
+        self.free = free
+        self.height, self.gradient = value_and_gradient(self.density, free)
 
     def _uniform(self) -> Tensor:
         return torch.rand(len(self.free), generator=self.generator, dtype=torch.float64).to(self.free.device)
@@ -55,7 +61,7 @@ class _Chains:
         energy = self.height - momentum.square().sum(1) / 2
         free, height, gradient = self.free, self.height, self.gradient
         force = gradient @ self.root
-        for _ in range(min(_MAX_LEAPS, math.ceil(2.0 / self.step))):
+        for _ in range(min(_MAX_LEAPS, math.ceil(self.reach / self.step))):
             momentum = momentum + size / 2 * force
             free = free + size * momentum @ self.root.T
             height, gradient = value_and_gradient(self.density, free)
@@ -100,6 +106,7 @@ class _Chains:
 
 def repair(
     run: Run,
+    layout: Layout,
     density: Function,
     guide: Gaussian,
     aligned_values: Function,
@@ -129,10 +136,17 @@ def repair(
             drift = float(((mean - before[0]) / draws.std(0))[sampled].nan_to_num(0).abs().max())
             steady = drift < max(0.1, 4 * math.sqrt(1 / effective + 1 / before[1]))
             out_of_time = state.gradients + 1.5 * iterations * cost > max_gradients
-            if out_of_time or (steady and per_chain >= 5 and effective >= wanted):
+            # A posterior that mixes slowly is left with a Monte Carlo error of 4% of an SD.
+            enough = wanted if state.gradients < max_gradients / 8 else _SUFFICIENT
+            if out_of_time or (steady and per_chain >= 4 and effective >= enough):
                 return Sample(draws, effective, steady and per_chain >= 3 and effective >= 300)
-        state.relearn_shape(free)
+        # Mirror images would inflate the covariance.
+        state.relearn_shape(layout.free(layout.values(free)))
+        state.move_to(layout.free(layout.values(state.free)))
         needed = 1.2 * len(free) / chains * max(wanted / effective, 5 / per_chain)
+        if before is not None and per_chain < 0.15 * len(free) / chains and state.reach < 8:
+            # Along a ridge a chain diffuses, and trajectories twice as long cover it in a quarter of the iterations.
+            state.reach, needed, cost, iterations = 2 * state.reach, needed / 4, 2 * cost, iterations // 2
         limit = (max_gradients - state.gradients) / cost
         iterations = 4 + int(max(12, min(needed, 5 * iterations, limit), 0 if before is None else 1.2 * iterations))
         before = mean, effective

@@ -41,8 +41,8 @@ def _pareto_k(run: Run, fitted: Fitted) -> dict[str, float]:
 def _sample(
     run: Run,
     layout: Layout,
-    log_likelihood: Function,
     guide: Gaussian,
+    log_likelihood: Function,
     cost: float,
     rows: int,
     complete: Callable[[Tensor], Tensor],
@@ -55,6 +55,7 @@ def _sample(
 
     return repair(
         run,
+        layout,
         posterior_density(layout, log_likelihood),
         guide,
         lambda free: run.program.align(layout.values(free), reference),
@@ -70,8 +71,9 @@ def _repaired(run: Run, fitted: Fitted) -> Sample | None:
     layout, approximation = run.program.layout, fitted.approximation
     if wants_exact_repair(fitted.exact, fitted.misfit):
         cost = fitted.exact.cost + overhead(layout)
-        joint, guide, reweighting = fitted.joint()
-        return _sample(run, joint, lambda x: fitted.exact(x) + reweighting(x), guide, cost, len(run.rows), lambda x: x)
+        return _sample(
+            run, *fitted.for_sampling(joint=True), fitted.joint_log_likelihood, cost, len(run.rows), lambda x: x
+        )
     if fitted.corrected is None:
         return None
     cost = overhead(layout.shared) + fitted.corrected.levels * (50 + len(layout.shared) / 4)
@@ -80,7 +82,7 @@ def _repaired(run: Run, fitted: Fitted) -> Sample | None:
         and layout.shared.free_size <= 600
         and cost * REPAIR_GRADIENTS < REPAIR_BUDGET
     ):
-        return _sample(run, layout.shared, fitted.corrected, approximation.guide, cost, 0, fitted.corrected.complete)
+        return _sample(run, *fitted.for_sampling(joint=False), fitted.corrected, cost, 0, fitted.corrected.complete)
     return None
 
 
@@ -99,7 +101,8 @@ def posterior(run: Run, starts: Tensor) -> Outcome:
         metrics["effective_draws"] = sample.effective
         if not sample.mixed:
             outcome.problems.append(
-                "the chains that repair the guide did not mix, so the posterior may have several modes"
+                "the chains that repair the guide did not mix, so the posterior may have several modes; "
+                "try fewer classes or terms, or method = 'mle'"
             )
     outcome.metrics |= metrics
     return outcome

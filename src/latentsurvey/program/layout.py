@@ -1,10 +1,10 @@
 """The one map between free coordinates, the flat vector of values, and named Pyro sites."""
 
-import numpy as np
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
 import pyro
 import torch
 from torch import Tensor
@@ -54,13 +54,15 @@ class Layout:
     def positions(self, names: Iterable[Name]) -> Tensor:
         return torch.tensor([self.position(name) for name in names], dtype=torch.int64, device=self.unit.device)
 
+    def with_sites(self, sites: Sequence[Site]) -> "Layout":
+        """The same values with other free coordinates."""
+        return Layout(sites, self._ties)
+
     def centred(self, centring: Tensor) -> "Layout":
-        """The same values with other free coordinates for the random effects."""
         assert self.effects is not None
-        layout, effects = copy.copy(self), copy.copy(self.effects)
+        effects = copy.copy(self.effects)
         effects.centring = centring
-        layout.sites = [*self.sites[:-1], effects]
-        return layout
+        return self.with_sites([*self.sites[:-1], effects])
 
     def split(self, values: Tensor) -> dict[str, Tensor]:
         pieces = values.split([len(site.names) for site in self.sites], -1)

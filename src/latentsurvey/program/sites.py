@@ -187,7 +187,7 @@ class Simplexes(Site):
         super().__init__(name, list(itertools.chain(*vectors)), device)
         self.shape = (len(vectors), len(vectors[0]))
         self.free_size = self.shape[0] * (self.shape[1] - 1)
-        self._masses = self.unit.new_tensor(masses)
+        self.masses = self.unit.new_tensor(masses)
 
     def prior(self, earlier: Earlier) -> dist.TorchDistribution:
         return dist.Dirichlet(self.prior_scale.view(self.shape), validate_args=False).to_event(1)
@@ -197,17 +197,17 @@ class Simplexes(Site):
         # Categories run along the second-last axis, because softmax is slow over a short last one.
         logits = torch.nn.functional.pad(free.unflatten(-1, (length - 1, vectors)), (0, 0, 1, 0))
         log_values = logits.log_softmax(-2)
-        return (log_values.exp() * self._masses).mT.flatten(-2), log_values.sum((-2, -1))
+        return (log_values.exp() * self.masses).mT.flatten(-2), log_values.sum((-2, -1))
 
     def unconstrain(self, values: Tensor, earlier: Earlier) -> Tensor:
         log_values = values.unflatten(-1, self.shape).log()
         return (log_values[..., 1:] - log_values[..., :1]).mT.flatten(-2)
 
     def to_pyro(self, units: Tensor) -> Tensor:
-        return units.unflatten(-1, self.shape) / self._masses[:, None]
+        return units.unflatten(-1, self.shape) / self.masses[:, None]
 
     def from_pyro(self, held: Tensor) -> Tensor:
-        return (held * self._masses[:, None]).flatten(-2)
+        return (held * self.masses[:, None]).flatten(-2)
 
 
 def correlation_matrix(entries: Tensor) -> Tensor:
