@@ -1,5 +1,6 @@
 """Parsing a CSV or other delimited file into Arrow tables with pyarrow, whole or block by block."""
 
+from latentsurvey.data.labels import fold
 import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,6 +36,8 @@ class DelimitedFile:
         if not "".join(lines[self.layout.lines_before_data :]).strip() and len(lines) < _PREVIEW_LINES:
             raise InputError(f"{path} has a header but no rows.")
         self.places = [str(place) for place in range(len(self.layout.names))]
+        verbatim = set(map(fold, options.text))
+        self._verbatim = {str(at): pa.string() for at, name in enumerate(self.layout.names) if fold(name) in verbatim}
         self._source = Utf8Source(path, options.encoding)
 
     def table(self, places: Sequence[str], threads: bool = True) -> pa.Table:
@@ -42,7 +45,7 @@ class DelimitedFile:
         ragged: list[Any] = []
         try:
             with self._source.open() as stream:
-                return csv.read_csv(stream, convert_options=self._convert(places), **self._settings(ragged, threads))
+                return csv.read_csv(stream, convert_options=self._convert(places, self._verbatim), **self._settings(ragged, threads))
         except pa.ArrowInvalid:
             if not ragged:
                 raise
@@ -66,7 +69,7 @@ class DelimitedFile:
 
     def first_types(self, places: Sequence[str]) -> dict[str, pa.DataType]:
         """The types of the first block. If all the later cells fit them, they are those of `table`."""
-        first = next(self.blocks(places, {}), None)
+        first = next(self.blocks(places, self._verbatim), None)
         return {place: pa.null() if first is None else first[place].type for place in places}
 
     def types(self, places: Sequence[str]) -> dict[str, pa.DataType]:
@@ -77,13 +80,13 @@ class DelimitedFile:
                 cells = pc.replace_substring(block[place].unique(), '"', '""').to_pylist()
                 lines = b'"' + b'"\n"'.join(cells) + b'"\n'
                 samples[place].setdefault(self._type_of(lines), lines)
-        return {place: self._type_of(b"".join(samples[place].values())) for place in places}
+        return {at: self._verbatim.get(at) or self._type_of(b"".join(samples[at].values())) for at in places}
 
     def _type_of(self, lines: bytes) -> pa.DataType:
         """Asking the parser itself keeps to its rules for what is a number or a date."""
         read = csv.ReadOptions(column_names=["0"], use_threads=False, block_size=len(lines) + 1)
         parse = csv.ParseOptions(newlines_in_values=True)
-        return csv.read_csv(pa.BufferReader(lines), read, parse, self._convert(["0"]))["0"].type
+        return csv.read_csv(pa.BufferReader(lines), read, parse, self._convert(["0"], {}))["0"].type
 
     def bare_rows(self) -> tuple[NDArray[np.intp], int]:
         """The positions of the rows with nothing in any column, and the number of rows."""
@@ -94,7 +97,7 @@ class DelimitedFile:
             rows += len(block)
         return np.concatenate(found), rows
 
-    def _convert(self, places: Sequence[str], types: Mapping[str, pa.DataType] | None = None) -> csv.ConvertOptions:
+    def _convert(self, places: Sequence[str], types: Mapping[str, pa.DataType]) -> csv.ConvertOptions:
         return csv.ConvertOptions(
             include_columns=list(places),
             column_types=types,

@@ -120,6 +120,8 @@ class DataOptions(Settings):
         The line of a text file, or the row of a sheet, that holds the column names, counted from 1.
     skip
         The number of rows between that header and the data, such as the wording of the questions.
+    text
+        Columns of a text file to leave as they are written, such as ids with leading zeros.
     sheet
         Of a workbook with several.
     object
@@ -143,6 +145,7 @@ class DataOptions(Settings):
     encoding: str | None = None
     header: pydantic.PositiveInt | None = None
     skip: pydantic.NonNegativeInt | None = None
+    text: list[str] = pydantic.Field(default_factory=list)
     sheet: str | None = None
     object: str | None = None
     catalog: str | None = None

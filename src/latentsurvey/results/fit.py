@@ -86,7 +86,7 @@ class Fit:
             else:
                 yield self._on_device(self._fitted_data), pd.DataFrame(index=self._fitted_data.index)
                 return
-        options = DataOptions(**dict(options) | reading)
+        options = DataOptions(**dict(options) | {"text": list(keep)} | reading)
         names = [*(column.name for column in (*known.items, *known.factors)), *known.numbers, *keep]
         streamed = stream.is_streamed(data, options)
         for frame in (

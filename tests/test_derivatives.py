@@ -1,0 +1,115 @@
+"""The fast pass and Louis's information against plain autograd through `log_prob`."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import latentsurvey as ls
+from latentsurvey.data.options import DataOptions
+from latentsurvey.inference.options import FitOptions
+from latentsurvey.kernels.derivatives import pushforward, second_order
+from latentsurvey.results.problem import Problem
+
+ROWS = 60
+YES_NO = [0, 1]
+MODELS = {
+    "families": ls.ItemResponse(
+        [ls.Binary("a"), ls.Binary("b", guessing=True), ls.Ordinal("p"), ls.PartialCredit("q"), ls.Nominal("r")]
+    ),
+    "crossed effects": ls.ItemResponse(
+        [ls.Binary("a..c", random_effects="site"), ls.Continuous("y", random_effects=["site", "rater"])]
+    ),
+    "one factor on two items": ls.ItemResponse(
+        [ls.Binary("a..b"), ls.Ordinal("p..q", random_effects="rater", covariates="age")]
+    ),
+    "regression": ls.ItemResponse(
+        [ls.Binary("a..d"), ls.Continuous("y")], covariates=["age", "age:site"], groups="group", measurement=["a"]
+    ),
+    "two traits": ls.ItemResponse(
+        [ls.Binary("a..c"), ls.Ordinal("p..r")], traits={"first": "a..c", "second": ["c", "p..r"]}
+    ),
+    "classes": ls.LatentClass(["a..d", "p"], classes=3, groups="group", measurement=["p"]),
+    "tilted classes": ls.LatentClass(
+        [ls.Binary("a", random_effects="rater"), ls.Binary("b", covariates="age"), "c..d", ls.Continuous("y")],
+        classes=YES_NO,
+        covariates="age",
+        dependence="c:d:class",
+    ),
+    "heterogeneity": ls.LatentClass("a..e", classes=YES_NO, heterogeneity="per-item", link="probit"),
+}
+
+
+@pytest.fixture(scope="module")
+def survey():
+    random = np.random.default_rng(0)
+    columns = {name: random.integers(0, 2, ROWS) for name in "abcde"}
+    columns |= {name: random.integers(0, 3, ROWS) for name in "pqr"} | {"y": random.normal(5, 2, ROWS)}
+    answers = pd.DataFrame(columns).mask(random.random((ROWS, len(columns))) < 0.1)
+    return answers.assign(
+        age=random.normal(40, 10, ROWS),
+        group=random.integers(0, 2, ROWS),
+        site=random.choice(["N", "S", "W"], ROWS),
+        rater=np.r_[np.nan, random.integers(0, 4, ROWS - 1)],
+        count=random.integers(1, 4, ROWS),
+    )
+
+
+@pytest.fixture(params=MODELS)
+def case(request, survey):
+    problem = Problem(MODELS[request.param], survey, DataOptions(counts="count"), None, FitOptions())
+    program = problem.program
+    values = program.generic_values(torch.Generator().manual_seed(1))
+    return program.layout, program.scoring_likelihood(values[None], problem.rows), problem.rows, values
+
+
+def test_the_fast_pass_and_the_information_equal_autograd(case):
+    layout, likelihood, rows, values = case
+    total, slope, hessian = second_order(lambda x: likelihood.log_prob(x, rows) @ rows.counts, values)
+    fast_total, fast_slope = likelihood.total(values[None], rows)
+    torch.testing.assert_close(fast_total[0], total)
+    torch.testing.assert_close(fast_slope[0], slope)
+
+    information = likelihood.derivatives(layout, values, torch.float64).information(rows)
+    dense = information.times(torch.eye(len(values), dtype=torch.float64))
+    # Polynomial contrasts stop at a finite degree, which leaves a fraction of a percent of the diagonal.
+    scale = hessian.diagonal().abs().clamp_min(1).sqrt()
+    assert ((dense + hessian) / scale / scale[:, None]).abs().max() < 5e-3
+
+
+def test_scores_are_the_gradients_of_the_rows(case):
+    layout, likelihood, rows, values = case
+    expected = pushforward(lambda x: likelihood.log_prob(x, rows), values, torch.eye(len(values), dtype=torch.float64))
+    chunks = list(likelihood.derivatives(layout, values, torch.float64).scores(rows))
+    shared, positions, amounts = (torch.cat(parts, 1) for parts in zip(*(vars(c).values() for c in chunks), strict=True))
+    found = torch.nn.functional.pad(shared, (0, 0, 0, len(values) - len(shared))).scatter_add(0, positions, amounts)
+    torch.testing.assert_close(found, expected)
+
+
+def test_free_coordinates_come_back_with_the_stated_jacobian(case):
+    from latentsurvey.program.folding import folded
+
+    plain, _, _, values = case
+    for layout in (plain, folded(plain)):
+        torch.testing.assert_close(layout.values(layout.free(values)), values)
+
+    def log_volume(layout, at):
+        """That of the map onto the constrained surface, which both coordinates share."""
+        free = layout.free(at)
+        jacobian = pushforward(layout.values, free, torch.eye(len(free), dtype=torch.float64))[:, layout.sampled]
+        return layout.constrain(free)[1] - (jacobian @ jacobian.T).logdet() / 2
+
+    other = plain.values(0.5 * plain.free(values))
+    for layout in (plain, folded(plain)):
+        torch.testing.assert_close(log_volume(layout, values), log_volume(layout, other))
+
+
+def test_single_precision_does_not_drift_over_many_rows():
+    random = np.random.default_rng(0)
+    answers = random.normal(size=(50_000, 1)) + random.logistic(size=(50_000, 30)) > 0
+    model = ls.ItemResponse(ls.Binary("Q0..Q29"))
+    problem = Problem(model, pd.DataFrame(answers).add_prefix("Q"), DataOptions(), None, FitOptions())
+    values, rows = problem.program.generic_values(torch.Generator().manual_seed(0))[None], problem.rows
+    likelihood = problem.program.likelihood(values, rows)
+    assert rows.dtype == torch.float32
+    assert abs(likelihood.total(values, rows)[0] - likelihood.log_prob(values, rows) @ rows.counts) < 2e-3
