@@ -1,0 +1,24 @@
+"""Fits saved in every format so far still open, whole."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import latentsurvey as ls
+from latentsurvey.results.storage import FORMAT
+
+SAVED = Path(__file__).parent / "saved"
+
+
+def test_every_format_has_fixtures():
+    assert {folder.name for folder in SAVED.iterdir()} == {f"format-{number}" for number in range(1, FORMAT + 1)}
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("*/*")), ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def test_a_saved_fit_gives_the_summary_and_scores_that_it_gave(folder):
+    fit, data = ls.load(folder), folder / "simulated.csv"
+    columns = ["estimate", "sd", "lower", "upper", "status"]
+    pd.testing.assert_frame_equal(fit.summary()[columns], pd.read_csv(folder / "summary.csv", index_col=0)[columns])
+    pd.testing.assert_frame_equal(fit.scores(data), pd.read_csv(folder / "scores.csv"), check_dtype=False, atol=1e-5)
+    assert len(fit.simulate(data)) == 8
