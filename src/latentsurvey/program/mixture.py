@@ -59,7 +59,7 @@ class Mixture(Likelihood):
     @cached_property
     def depth(self) -> int:
         return max(
-            self.space.size * max([1, *(term.items for term in self.direct)]),
+            self.space.size * max([len(self.tables), *(term.items for term in self.direct)]),
             *(len(t.log_weights) for t in self.tables),
         )
 
