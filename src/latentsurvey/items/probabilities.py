@@ -12,6 +12,9 @@ from latentsurvey.kernels.mixture import draw_index, one_hot
 from latentsurvey.kernels.quadrature import normal_average
 from latentsurvey.program.terms import Chosen, Input, Term, at_chosen
 
+# The log-probability of what cannot be. Minus infinity would poison a matrix product.
+RULED_OUT = -1e4
+
 
 @dataclass(frozen=True, eq=False)
 class ResponseTerm(Term):
@@ -131,7 +134,7 @@ class JointTerm(Term):
         for member in self.members:
             answers = member.categories[None] if rows is None else member.source.answers(rows)
             possible = possible & ((answers == member.categories.view(-1, 1, 1, 1)) | (answers < 0))
-        return (possible.to(like.dtype) - 1) * 1e4
+        return (~possible).to(like.dtype) * RULED_OUT
 
     def log_prob(self, inputs: Sequence[Tensor], points: Tensor, rows: Rows | None) -> Tensor:
         base, tilt, shifts = self._parts(inputs, points, rows)

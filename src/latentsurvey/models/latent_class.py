@@ -1,17 +1,18 @@
 """Latent class models."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
 
 from latentsurvey.data.columns import select
-from latentsurvey.data.labels import Label, key, label
+from latentsurvey.data.labels import Label, fold, key, label
 from latentsurvey.errors import InputError
 from latentsurvey.items.base import Columns, Item
 from latentsurvey.items.nominal import Nominal
 from latentsurvey.models import given
 from latentsurvey.models.base import Model
+from latentsurvey.models.loglinear import translate
 from latentsurvey.results.class_fit import ClassFit
 from latentsurvey.results.fit import Fit
 from latentsurvey.structure.classes.measurement import Errors
@@ -21,6 +22,24 @@ from latentsurvey.structure.context import Context
 MAX_CLASSES = 100
 
 R = TypeVar("R", bound=Fit)
+
+
+def _countable(classes: int | list[Label]) -> int | list[Label]:
+    count = classes if isinstance(classes, int) else len(classes)
+    if not 1 <= count <= MAX_CLASSES:
+        raise ValueError(f"the number of classes must be from 1 to the limit of {MAX_CLASSES}, not {count}")
+    if isinstance(classes, list) and len(set(map(key, classes))) < max(count, 2):
+        raise ValueError(f"named classes must be two or more different answers, not {classes}")
+    return classes
+
+
+ClassLabels = Annotated[int | list[Label], pydantic.AfterValidator(_countable)]
+
+
+def as_items(items: Any, family: type[Item]) -> list[Any]:
+    """A bare selection of columns stands for items of this family."""
+    several = items if isinstance(items, list | tuple) else [items]
+    return [item if isinstance(item, Item | Mapping) else family(columns=str(item)) for item in several]
 
 
 class ClassModel(Model[R]):
@@ -40,7 +59,7 @@ class ClassModel(Model[R]):
     counts_answers = True
     bare_family: ClassVar[type[Item]] = Nominal
 
-    classes: int | list[Label]
+    classes: ClassLabels
     dependence: Columns = pydantic.Field(default_factory=list)
     impossible: list[dict[str, Label]] = pydantic.Field(default_factory=list)
     heterogeneity: Literal["shared", "per-item"] | None = None
@@ -48,16 +67,10 @@ class ClassModel(Model[R]):
 
     @classmethod
     def _as_list(cls, items: Any) -> Any:
-        several = items if isinstance(items, list | tuple) else [items]
-        return [item if isinstance(item, Item | Mapping) else cls.bare_family(columns=str(item)) for item in several]
+        return as_items(items, cls.bare_family)
 
     @pydantic.model_validator(mode="after")
     def _meaningful(self) -> Self:
-        count = self.classes if isinstance(self.classes, int) else len(self.classes)
-        if not 1 <= count <= MAX_CLASSES:
-            raise ValueError(f"the number of classes must be from 1 to the limit of {MAX_CLASSES}, not {count}")
-        if isinstance(self.classes, list) and len(set(map(key, self.classes))) < max(count, 2):
-            raise ValueError(f"named classes must be two or more different answers, not {self.classes}")
         if self.link == "probit" and not (
             self.heterogeneity or any(i.covariates or i.random_effects for i in self.items)
         ):
@@ -121,6 +134,10 @@ class LatentClass(ClassModel[ClassFit]):
         for, the positive one last, which gives error rates.
     gold_standard
         A column that holds the true class where that is known, and is empty elsewhere.
+    loglinear
+        The model as a hierarchical formula, ``"{GX AX BX CX AB}"`` or ``"{year:X smoke:X …}"``, in place of `items`,
+        `measurement` and `dependence`. X is the class. The group is `groups`, or a G that the formula begins
+        with. The summary gains the u-terms. A formula may also be the first argument.
 
     See `ClassModel` for `dependence`, `impossible`, `heterogeneity` and `link`, and `Model` for `covariates`,
     `groups`, `measurement`, `fixed`, `equal`, `priors` and `nonresponse`.
@@ -137,8 +154,40 @@ class LatentClass(ClassModel[ClassFit]):
 
     kind: Literal["latent-class"] = "latent-class"
     gold_standard: str | None = None
+    loglinear: str | None = None
+
+    def __init__(self, items: Any = None, **settings: Any) -> None:
+        if isinstance(items, str) and items.lstrip().startswith("{") and "loglinear" not in settings:
+            items, settings["loglinear"] = None, items
+        formula, groups = settings.get("loglinear"), settings.get("groups")
+        if isinstance(formula, str) and isinstance(groups, str | None):
+            implied = translate(formula, groups)
+            items = implied.items if items is None else items
+            settings = {"measurement": implied.measurement, "dependence": implied.dependence} | settings
+            settings["groups"] = implied.groups
+        super().__init__(items, **settings)
+
+    @pydantic.model_validator(mode="after")
+    def _as_written(self) -> Self:
+        if self.loglinear is None:
+            return self
+        implied = translate(self.loglinear, self.groups)
+        for name in ("measurement", "dependence"):
+            if fold(str(getattr(self, name))) != fold(str(getattr(implied, name))):
+                raise ValueError(f"`loglinear` sets `{name}`, here to {getattr(implied, name)!r}. Leave it out")
+        extras = [name for name in ("covariates", "heterogeneity", "gold_standard", "nonresponse") if getattr(self, name)]
+        extras += [name for item in self.items for name in ("covariates", "random_effects") if getattr(item, name)]
+        extras += [f"{item.family} items" for item in self.items if item.scale not in ("nominal", "binary")]
+        if extras:
+            raise ValueError(f"a `loglinear` model has no {extras[0]}. State this model without a formula")
+        return self
 
     def resolved(self, header: Sequence[str]) -> Self:
+        if self.loglinear is not None:
+            model, written = super().resolved(header), select(translate(self.loglinear, self.groups).items, header)
+            if sorted(written) != sorted(model.columns()):
+                raise InputError(f"`items` selects {model.columns()}, but the indicators in `loglinear` are {written}.")
+            return model
         if self.gold_standard is None:
             return super().resolved(header)
         if isinstance(self.classes, int):
@@ -152,4 +201,4 @@ class LatentClass(ClassModel[ClassFit]):
         ).resolved(header)
 
     def build(self, context: Context) -> ClassProgram:
-        return ClassProgram(context, self.classes, self.errors())
+        return ClassProgram(context, self.classes, self.errors(), u_terms=self.loglinear is not None)

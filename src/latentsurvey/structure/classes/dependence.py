@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latentsurvey.data.labels import Label
 from latentsurvey.errors import InputError
+from latentsurvey.items.probabilities import RULED_OUT
 from latentsurvey.program.declarations import NEVER, Declarations
 from latentsurvey.program.layout import Layout
 from latentsurvey.program.names import Name
@@ -119,6 +120,6 @@ class Block:
         def formula(values: Tensor) -> Tensor:
             logits = values[..., main].log().sum(-3) + values[..., extra] @ design
             # The floor keeps squared reciprocals finite in single precision.
-            return (logits.masked_fill(~self._possible, -1e4).softmax(-1) + NEVER).flatten(-2)
+            return (logits.masked_fill(~self._possible, RULED_OUT).softmax(-1) + NEVER).flatten(-2)
 
         return formula

@@ -60,6 +60,7 @@ class Measurement:
     Attributes
     ----------
     meanings : for named classes and each categorical question, the category that each class stands for.
+    alone, blocks : the indicators that depend on no other, and the joint tables of the rest.
     """
 
     def __init__(
@@ -67,9 +68,10 @@ class Measurement:
     ) -> None:
         self._context, self._classes, self.meanings, self._errors = context, classes, meanings, errors
         order = [item.name for item in context.coding.items]
-        terms = dependence.interactions(errors.dependence, order)
+        self.interactions = terms = dependence.interactions(errors.dependence, order)
         self._joined = dependence.connected([*(term.items for term in terms), *errors.impossible])
         self.indicators = [self._declare(unit, declared) for unit, declared in context.units()]
+        self.alone = [own for own in self.indicators if not any(own.unit.item.name in names for names in self._joined)]
         self.blocks: list[tuple[dependence.Block, list[Indicator]]] = []
         for names in self._joined:
             members = [own for own in self.indicators if own.unit.item.name in names]
@@ -179,11 +181,7 @@ class Measurement:
 
     def terms(self, layout: Layout) -> list[tuple[ItemTerm, list[list[Indicator]]]]:
         """Each term, with the indicators of each of its sources."""
-        alone = [
-            own
-            for own in self.indicators
-            if own.asked and not any(own.unit.item.name in names for names in self._joined)
-        ]
+        alone = [own for own in self.alone if own.asked]
         terms = [(self._term(layout, own), [own]) for own in blocks(alone, lambda indicator: indicator.unit.kind)]
         for block, indicators in self.blocks:
             members = [self._member(layout, [own], cells) for own, cells in zip(indicators, block.cells, strict=True)]

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from latentsurvey.data.coding import ItemCoding
 from latentsurvey.data.labels import Label, label
 from latentsurvey.data.rows import Data, Rows
 from latentsurvey.errors import InputError
@@ -22,6 +23,8 @@ from latentsurvey.structure import nodes
 from latentsurvey.structure.classes.averages import Averages, over_rows
 from latentsurvey.structure.classes.dependence import excluded_cell
 from latentsurvey.structure.classes.labels import Relabelling
+from latentsurvey.structure.classes.loglinear import log_tables
+from latentsurvey.structure.contrasts import LogContrasts
 from latentsurvey.structure.classes.measurement import Errors, Indicator, Measurement
 from latentsurvey.structure.classes.membership import Membership
 from latentsurvey.structure.classes.starts import Search
@@ -31,18 +34,24 @@ from latentsurvey.structure.context import Context, blocks, unknown_levels
 _SCORING_SPACING = 0.2
 
 
+def meaning(item: ItemCoding, classes: Sequence[Label]) -> list[int]:
+    """The category that each named class stands for. An ordered or continuous item may have none."""
+    found = [category for name in classes if (category := item.position(name)) is not None]
+    if len(set(found)) == len(classes):
+        return found
+    if item.scale in ("nominal", "binary"):
+        raise InputError(
+            f"The classes {list(classes)} must each be an answer to {item.name!r}, whose answers are {item.labels}. "
+            "Recode the item, list its `categories`, or give `classes` as a number. If it is no indicator, it may "
+            "belong in `groups` or `covariates`."
+        )
+    return []
+
+
 def meanings_of(context: Context, classes: Sequence[Label]) -> dict[int, list[int]]:
     """For each categorical question, the category that each named class stands for."""
-    meanings = {}
-    for place, item in enumerate(context.nonresponse.observed.items):
-        found = [category for name in classes if (category := item.position(name)) is not None]
-        if len(set(found)) == len(classes):
-            meanings[place] = found
-        elif item.scale in ("nominal", "binary"):
-            raise InputError(
-                f"The classes {list(classes)} must each be an answer to {item.name!r}, whose answers are "
-                f"{item.labels}. Recode the item, list its `categories`, or give `classes` as a number."
-            )
+    items = context.nonresponse.observed.items
+    meanings = {place: found for place, item in enumerate(items) if (found := meaning(item, classes))}
     if not meanings:
         raise InputError(f"No item has the answers {list(classes)}. Give `classes` as a number.")
     return meanings
@@ -64,7 +73,7 @@ class ClassProgram(Program):
         "measurement, or state what you know through `fixed`, `equal` or `priors.rates`."
     )
 
-    def __init__(self, context: Context, classes: int | Sequence[Label], errors: Errors, named: bool = True) -> None:
+    def __init__(self, context: Context, classes: int | Sequence[Label], errors: Errors, named: bool = True, u_terms: bool = False) -> None:
         super().__init__(context.nonresponse, context.tally, context.declared)
         self.context, self.groups, self.errors = context, context.groups, errors
         self._class_values = pd.Index(range(1, classes + 1) if isinstance(classes, int) else classes)
@@ -75,6 +84,8 @@ class ClassProgram(Program):
         self.indicators = self.measurement.indicators
         self.rates = self._error_rates()
         self._allow_names()
+        tables = log_tables(context, self.classes, self.membership, self.measurement) if u_terms else []
+        self._u_terms = LogContrasts(self.declared, tables)
         self.layout = self.declared.layout()
 
         self._membership, self._terms = self.membership.term(self.layout), self.measurement.terms(self.layout)
@@ -141,7 +152,9 @@ class ClassProgram(Program):
             if quantity.name.quantity not in ("prevalence", "response")
         ]
         computed = [*(quantity.name for quantity in means), *self._computed()]
-        self.publish([*self._leading(), *rates, *responses, *means, *others], self.rates, computed)
+        others += self._u_terms.quantities(self.layout)
+        sources = self.rates | self._u_terms.sources
+        self.publish([*self._leading(), *rates, *responses, *means, *others], sources, computed)
 
     @property
     def needs_population(self) -> bool:

@@ -1,0 +1,1 @@
+"""Path models among latent and observed categorical variables."""

@@ -1,0 +1,66 @@
+"""Which class of each latent variable takes which label."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from latentsurvey.data.labels import Label
+from latentsurvey.kernels.assignment import best_permutations
+from latentsurvey.program.declarations import Declarations
+from latentsurvey.program.layout import Layout
+from latentsurvey.structure.paths.equations import Equation
+from latentsurvey.structure.paths.network import Network
+
+
+@dataclass(frozen=True)
+class LatentVariable:
+    """`meanings` holds, if the classes are named, the category of each indicator that each class stands for."""
+
+    name: str
+    classes: Sequence[Label]
+    indicators: Sequence[str]
+    meanings: Mapping[str, Sequence[int]]
+
+    def order(self, network: Network, cells: Tensor, reference: Tensor) -> Tensor:
+        """(draws, labels): by agreement with the answers, or by matching `reference` and then by falling prevalence."""
+        responses = network.responses(cells, self.name, self.indicators)
+        if self.meanings:
+            agreement = [own[..., self.meanings[item]] for item, own in zip(self.indicators, responses, strict=True)]
+            return best_permutations(torch.stack(agreement).sum(0).mT)
+        target = torch.cat(network.responses(reference[None], self.name, self.indicators), -1)
+        matched = best_permutations(-(torch.cdist(target, torch.cat(responses, -1)) ** 2))
+        shares = network.margin(cells, self.name).gather(1, matched).mean(0)
+        return matched[:, shares.argsort(descending=True, stable=True)]
+
+
+class Relabelling:
+    def __init__(self, declared: Declarations, layout: Layout, network: Network, equations: Sequence[Equation]) -> None:
+        self._layout, self._network, self._equations = layout, network, equations
+        self._places = [layout.positions(equation.parameters) for equation in equations]
+        self._priors = layout.unit.new_tensor(
+            [
+                declared.parameters[name].prior_scale if name in declared.parameters else 0
+                for equation in equations
+                for name in equation.probabilities
+            ]
+        )
+
+    def apply(self, draws: Tensor, orders: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The draws with each label taken by the class in `orders` (draws, labels), and where that is a symmetry."""
+        index, places = self._network.permutation(orders), torch.cat(self._places)
+        spans = self._network.spans.values()
+        moved = torch.cat(
+            [
+                equation.permuted(draws[:, own], index[:, span] - span[0])
+                for equation, own, span in zip(self._equations, self._places, spans, strict=True)
+            ],
+            1,
+        )
+        relabelled = draws.clone()
+        relabelled[:, places] = moved
+        relabelled = self._layout.consistent(relabelled)
+        # A fixed or tied value that does not come back as it was written shows a constraint that the order breaks.
+        kept = (relabelled[:, places] - moved).abs().amax(1) < 1e-9
+        return relabelled, kept & (self._priors[index] == self._priors).all(1)
