@@ -175,7 +175,9 @@ class LatentClass(ClassModel[ClassFit]):
         for name in ("measurement", "dependence"):
             if fold(str(getattr(self, name))) != fold(str(getattr(implied, name))):
                 raise ValueError(f"`loglinear` sets `{name}`, here to {getattr(implied, name)!r}. Leave it out")
-        extras = [name for name in ("covariates", "heterogeneity", "gold_standard", "nonresponse") if getattr(self, name)]
+        extras = [
+            name for name in ("covariates", "heterogeneity", "gold_standard", "nonresponse") if getattr(self, name)
+        ]
         extras += [name for item in self.items for name in ("covariates", "random_effects") if getattr(item, name)]
         extras += [f"{item.family} items" for item in self.items if item.scale not in ("nominal", "binary")]
         if extras:

@@ -120,7 +120,9 @@ class LatentPath(Model[PathFit]):
             graphlib.TopologicalSorter(causes).prepare()
         except graphlib.CycleError as error:
             raise InputError(f"The paths form a loop, {' -> '.join(error.args[1])}. Leave one of them out.") from None
-        observed = [name for name in dict.fromkeys(itertools.chain(indicators, causes, *causes.values())) if name not in latent]
+        observed = [
+            name for name in dict.fromkeys(itertools.chain(indicators, causes, *causes.values())) if name not in latent
+        ]
         for column in (column for column in model.columns() if column not in observed):
             raise InputError(f"`items` names {column!r}, which is neither an indicator nor in `paths`.")
         rest = [name for name in observed if name not in model.columns()]

@@ -17,18 +17,19 @@ from latentsurvey.kernels.assignment import best_permutations
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.names import Name
-from latentsurvey.program.program import Program, Quantity, Starts
+from latentsurvey.program.program import Quantity, Starts
 from latentsurvey.program.states import Classes
 from latentsurvey.structure import nodes
 from latentsurvey.structure.classes.averages import Averages, over_rows
 from latentsurvey.structure.classes.dependence import excluded_cell
 from latentsurvey.structure.classes.labels import Relabelling
 from latentsurvey.structure.classes.loglinear import log_tables
-from latentsurvey.structure.contrasts import LogContrasts
 from latentsurvey.structure.classes.measurement import Errors, Indicator, Measurement
 from latentsurvey.structure.classes.membership import Membership
 from latentsurvey.structure.classes.starts import Search
 from latentsurvey.structure.context import Context, blocks, unknown_levels
+from latentsurvey.structure.contrasts import LogContrasts
+from latentsurvey.structure.tabular import TabularProgram
 
 # Fine enough for any loading that means something.
 _SCORING_SPACING = 0.2
@@ -57,7 +58,7 @@ def meanings_of(context: Context, classes: Sequence[Label]) -> dict[int, list[in
     return meanings
 
 
-class ClassProgram(Program):
+class ClassProgram(TabularProgram):
     """Classes and their indicators.
 
     Attributes
@@ -73,7 +74,14 @@ class ClassProgram(Program):
         "measurement, or state what you know through `fixed`, `equal` or `priors.rates`."
     )
 
-    def __init__(self, context: Context, classes: int | Sequence[Label], errors: Errors, named: bool = True, u_terms: bool = False) -> None:
+    def __init__(
+        self,
+        context: Context,
+        classes: int | Sequence[Label],
+        errors: Errors,
+        named: bool = True,
+        u_terms: bool = False,
+    ) -> None:
         super().__init__(context.nonresponse, context.tally, context.declared)
         self.context, self.groups, self.errors = context, context.groups, errors
         self._class_values = pd.Index(range(1, classes + 1) if isinstance(classes, int) else classes)
@@ -307,8 +315,7 @@ class ClassProgram(Program):
         return bool(self.errors.impossible)
 
     def possible(self, rows: Rows) -> Tensor:
-        """Whether the model allows each row's answers."""
-        allowed = torch.ones_like(rows.counts, dtype=torch.bool)
+        allowed = super().possible(rows)
         units = [own[0].unit for own in blocks(self.indicators, lambda own: own.unit.place) if own[0].unit.item.labels]
         for cell in self.errors.impossible:
             allowed &= ~torch.stack(

@@ -13,7 +13,7 @@ from latentsurvey.data.rows import Data, Rows
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.names import Name
-from latentsurvey.program.program import Program, Quantity, Starts
+from latentsurvey.program.program import Quantity, Starts
 from latentsurvey.structure.context import Context
 from latentsurvey.structure.contrasts import LogContrasts, Term
 from latentsurvey.structure.paths.equations import Equation, Logit
@@ -21,12 +21,13 @@ from latentsurvey.structure.paths.labels import LatentVariable, Relabelling
 from latentsurvey.structure.paths.network import Network
 from latentsurvey.structure.paths.search import search
 from latentsurvey.structure.paths.terms import JointStates, network_terms
+from latentsurvey.structure.tabular import TabularProgram
 
 # Where only constraints tell numbered classes apart, so many orders of them are tried.
 _MAX_ORDERS = 216
 
 
-class PathProgram(Program):
+class PathProgram(TabularProgram):
     """Latent and observed variables, each drawn from a table given its causes.
 
     Attributes
