@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from latentsurvey.models.comparison import compare as compare
     from latentsurvey.models.item_response import ItemResponse as ItemResponse
     from latentsurvey.models.latent_class import LatentClass as LatentClass
+    from latentsurvey.models.latent_path import LatentPath as LatentPath
     from latentsurvey.models.registry import load as load
     from latentsurvey.program.priors import Priors as Priors
     from latentsurvey.results.fit import Fit as Fit
@@ -31,6 +32,7 @@ _HOMES = {
     "data.options": ["AnswerKey", "AnyOf", "Cut", "Long", "Recode"],
     "design.spec": ["Design"],
     "models.comparison": ["compare"],
+    "models.latent_path": ["LatentPath"],
     "errors": ["ConvergenceWarning", "InputError"],
     "examples": ["example"],
     "items": ["Binary", "Continuous", "Nominal", "Ordinal", "PartialCredit"],
