@@ -8,9 +8,10 @@ from latentsurvey.analysis.class_checks import weak_classes
 from latentsurvey.analysis.table_fit import table_fit
 from latentsurvey.inference.run import Outcome, Run
 from latentsurvey.structure.classes.program import ClassProgram
+from latentsurvey.structure.tabular import TabularProgram
 
 
-def _against_table(run: Run, program: ClassProgram, outcome: Outcome) -> dict[str, float]:
+def _against_table(run: Run, program: TabularProgram, outcome: Outcome) -> dict[str, float]:
     cells = len(program.groups) * math.prod(len(item.labels) for item in program.coding.items)
     if run.sampling is None:
         return table_fit(program, outcome.values, run.rows)
@@ -36,7 +37,7 @@ def metrics(run: Run, outcome: Outcome) -> dict[str, Any]:
         "aic": 2 * penalised - 2 * outcome.log_likelihood,
         "bic": math.log(size) * penalised - 2 * outcome.log_likelihood,
     }
-    if isinstance(run.program, ClassProgram):
+    if isinstance(run.program, TabularProgram):
         found |= _against_table(run, run.program, outcome)
     return found | {key: value for key, value in outcome.metrics.items() if math.isfinite(value)}
 

@@ -9,7 +9,7 @@ from latentsurvey.analysis.table_fit import all_cells
 from latentsurvey.data.rows import Rows
 from latentsurvey.inference.run import Run
 from latentsurvey.kernels.derivatives import pushforward
-from latentsurvey.structure.classes.program import ClassProgram
+from latentsurvey.structure.tabular import TabularProgram
 
 # The correction needs the design's covariance matrix of all cells.
 MAX_CELLS = 1024
@@ -22,7 +22,7 @@ def _trace(information: Tensor, variance: Tensor) -> tuple[float, int]:
     return float((root.T @ variance @ root).trace()), root.shape[1]
 
 
-def correction(run: Run, program: ClassProgram, values: Tensor) -> float | None:
+def correction(run: Run, program: TabularProgram, values: Tensor) -> float | None:
     """The mean design effect in the directions that the saturated table has and the model lacks.
 
     None if there are no such directions. A row's score in a cell's probability is the same whether the row

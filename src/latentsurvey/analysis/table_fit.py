@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import CPU, Data, Rows
-from latentsurvey.structure.classes.program import ClassProgram
+from latentsurvey.structure.tabular import TabularProgram
 
 # With missing answers the saturated model needs EM over every way to complete every row. Beyond these
 # sizes the table is far too sparse for L² or X² to mean anything.
@@ -53,7 +53,7 @@ def _free_cells(codes: np.ndarray, sizes: np.ndarray) -> int:
     return int(terms[seen].sum()) - 1
 
 
-def all_cells(program: ClassProgram, groups: int) -> Rows:
+def all_cells(program: TabularProgram, groups: int) -> Rows:
     """A row for each cell of the table that the model allows, in so many of the groups."""
     sizes = [groups, *(len(item.labels) for item in program.coding.items)]
     grid = torch.from_numpy(np.indices(sizes, np.int32).reshape(len(sizes), -1)).to(program.device)
@@ -64,7 +64,7 @@ def all_cells(program: ClassProgram, groups: int) -> Rows:
     return cells.where(program.possible(cells))
 
 
-def table_fit(program: ClassProgram, values: Tensor, rows: Data) -> dict[str, float]:
+def table_fit(program: TabularProgram, values: Tensor, rows: Data) -> dict[str, float]:
     """L², X² and their degrees of freedom, where the data is a table of manageable size that is missing at random."""
     all_sizes = np.array([len(item.labels) for item in program.coding.items])
     is_table = all_sizes.all() and not (
