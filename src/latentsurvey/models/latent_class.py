@@ -164,8 +164,8 @@ class LatentClass(ClassModel[ClassFit]):
             implied = translate(formula, groups)
             items = implied.items if items is None else items
             settings = {"measurement": implied.measurement, "dependence": implied.dependence} | settings
-            settings["groups"] = implied.groups
-        super().__init__(items, **settings)
+            settings["groups"] = groups or implied.groups
+        super().__init__(items=items, **settings)
 
     @pydantic.model_validator(mode="after")
     def _as_written(self) -> Self:

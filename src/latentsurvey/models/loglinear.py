@@ -52,7 +52,8 @@ def translate(formula: str, groups: str | None) -> Translation:
     if groups and not any({groups, LATENT} <= set(term) for term in terms):
         raise InputError(f"{formula!r} lacks the term {written([groups, LATENT])}: each group has its own prevalence.")
     dependence = []
-    for term in terms:
+    # A term with the group makes demands on others, so it is the one to blame.
+    for term in sorted(terms, key=lambda term: groups not in term):
         own = [item for item in items if item in term]
         group = [groups] if groups and set(own) & set(separate) else []
         # What the class model would fit for this term, all of which the formula must ask for.

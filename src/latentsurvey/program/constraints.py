@@ -26,7 +26,8 @@ def matching(pattern: str, known: Mapping[Name, Name], setting: str) -> list[Nam
     if not found:
         raise InputError(
             f"`{setting}` names {pattern!r}, which is no parameter of this model. A quantity that is averaged over "
-            f"covariates, dependence or heterogeneity has a baseline to name instead.{suggestion(pattern, map(str, known))}"
+            "covariates, dependence or heterogeneity has a baseline to name instead."
+            f"{suggestion(pattern, map(str, known))}"
         )
     return found
 

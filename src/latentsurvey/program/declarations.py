@@ -98,7 +98,8 @@ class Declarations:
         )
         if cells > MAX_EFFECT_CELLS:
             raise InputError(
-                f"The number of random effects times that of other parameters is over the limit of {MAX_EFFECT_CELLS:,}. Put random effects on fewer items."
+                f"The number of random effects times that of other parameters is over the limit of "
+                f"{MAX_EFFECT_CELLS:,}. Put random effects on fewer items."
             )
         self.add([sd])
         names = (Name("effect", (*sd.name.parts, ("level", level))) for level in levels)
@@ -121,14 +122,16 @@ class Declarations:
         ties = Ties(list(self.parameters))
         complements = {a: b for vector in self.vectors if len(vector) == 2 for a, b in (vector, vector[::-1])}
         for patterns in self.constraints.equal:
-            first, *rest = (name for pattern in patterns for name in self.named(pattern, "equal"))
+            first, *rest = dict.fromkeys(name for pattern in patterns for name in self.named(pattern, "equal"))
+            if not rest:
+                raise InputError(
+                    f"In `equal`, {list(patterns)} names only one parameter, and so ties nothing. Put those that are "
+                    "equal in one inner list, as in equal = [['a', 'b']]."
+                )
             for name in rest:
                 one, other = self.parameters[first], self.parameters[name]
-                if (one.kind, one.origin, one.unit) != (
-                    other.kind,
-                    other.origin,
-                    other.unit,
-                ) or one.kind == "correlation":
+                alike = (one.kind, one.origin, one.unit) == (other.kind, other.origin, other.unit)
+                if not alike or one.kind == "correlation":
                     raise InputError(
                         f"{first} and {name} cannot be `equal`: they are correlations, or differ in kind or in units."
                     )
@@ -173,7 +176,8 @@ class Declarations:
             if any(name in ties for name in vector):
                 if frozenset(ties.get(name, name) for name in vector) not in whole - {frozenset(vector)}:
                     raise InputError(
-                        f"`equal` must tie {', '.join(map(str, vector))} one to one to another such set, or none of them."
+                        f"`equal` must tie {', '.join(map(str, vector))} one to one to another such set, "
+                        "or none of them."
                     )
                 continue
             free = [name for name in vector if name not in self.fixed]

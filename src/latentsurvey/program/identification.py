@@ -1,6 +1,8 @@
 """Whether the answers can tell the parameters apart, from the rank of the Jacobian at generic values."""
 
 import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from latentsurvey.data.rows import CPU, Rows
 from latentsurvey.errors import InputError
 from latentsurvey.kernels.derivatives import pushforward
+from latentsurvey.program.names import Name
 from latentsurvey.program.program import Program
 
 # The check costs the cube of the number of parameters.
@@ -32,6 +35,13 @@ def _like(program: Program, values: Tensor, pool: Rows, generator: torch.Generat
     drawn = program.scoring_likelihood(values[None], pool).simulate(values, pool.blank(), generator)
     drawn = replace(drawn, codes=drawn.codes.where(pool.codes >= 0, -1), values=drawn.values + 0 * pool.values)
     return program.nonresponse.extend(program.nonresponse.strip(drawn))
+
+
+def _listed(names: Sequence[Name], most: int = 8) -> str:
+    """One of each quantity in turn, since the term to blame is often the last to be declared."""
+    turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    shown = sorted(names, key=lambda name: next(turns[name.quantity]))[:most]
+    return ", ".join(map(str, shown)) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def require_identified(program: Program, rows: Rows, with_priors: bool) -> None:
@@ -65,8 +75,7 @@ def require_identified(program: Program, rows: Rows, with_priors: bool) -> None:
         # A random handful of rows nearly always settles it, but may have missed a rare group or item.
         pool = _questionnaires(rows, 16 * size, generator)
     moved = ((jacobian.T @ unknown).norm(dim=1) > 1e-6).tolist()
-    names = [str(name) for name, involved in zip(shared.names, moved, strict=True) if involved and not name.hidden]
-    listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+    listed = _listed([name for name in itertools.compress(shared.names, moved) if not name.hidden])
     raise InputError(
         f"The model is not identified: the answers determine only {shared.free_size - unknown.shape[1]} of its "
         f"{shared.free_size} parameters. This involves {listed}. {program.ways_to_identify}"

@@ -52,7 +52,8 @@ def excluded_cell(units: Sequence[Unit], cell: Mapping[str, Label]) -> dict[int,
         if unit.item.name in cell:
             if (category := unit.item.position(cell[unit.item.name])) is None:
                 raise InputError(
-                    f"`impossible` names the answer {cell[unit.item.name]!r}, but those of {unit.item.name!r} are {unit.item.labels}."
+                    f"`impossible` names the answer {cell[unit.item.name]!r}, but those of {unit.item.name!r} "
+                    f"are {unit.item.labels}."
                 )
             found[place] = category
     return found

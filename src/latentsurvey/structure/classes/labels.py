@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from latentsurvey.kernels.assignment import best_permutations
 from latentsurvey.program.declarations import Declarations
 from latentsurvey.program.layout import Layout
 from latentsurvey.program.names import Name
@@ -27,8 +28,9 @@ class Relabelling:
         group: str | None,
         absorbing: Mapping[Name, Sequence[Name]],
     ) -> None:
-        """`group` is None for all groups. Each name in `absorbing` is a first class's zero, with the parameters that
-        move against its set when another class becomes the first: +1 times for an intercept, and -1 for thresholds."""
+        """`group` is None for all groups. Each name in `absorbing` is a first class's zero, with the parameters
+        that take up its shift when another class becomes the first: an intercept gains it, and thresholds lose it.
+        """
         columns: dict[tuple[object, ...], list[Name]] = defaultdict(list)
         for name in declared.parameters:
             if name.part("class") is not None and group in (None, name.part("group")):
@@ -48,9 +50,36 @@ class Relabelling:
             for name in own
         ]
         self._priors = layout.unit.new_tensor(concentrations).view(len(names), len(classes)).T
+        self._kinds = self._interchangeable() if declared.constraints else torch.zeros_like(self.places[:, 0])
+
+    def _interchangeable(self) -> Tensor:
+        """(classes,): the first class that each can change places with."""
+        layout, labels = self._layout, torch.arange(len(self.places), device=self.places.device)
+        generic = layout.values(torch.arange(1, layout.free_size + 1).to(layout.unit).sin())
+        kinds = labels.clone()
+        for k in range(len(labels) - 1):
+            if kinds[k] == k:
+                swaps = labels.repeat(len(labels), 1)
+                swaps[:, k], swaps[labels, labels] = labels, k
+                kinds[self._moved(generic.expand(len(labels), -1), swaps)[1]] = k
+        return kinds
+
+    def best(self, gain: Tensor) -> Tensor:
+        """The orders with the most `gain` (draws, labels, classes), leaving what constraints single out in place."""
+        return best_permutations(gain.masked_fill(self._kinds[:, None] != self._kinds, -torch.inf))
+
+    def ranking(self, sizes: Tensor) -> Tensor:
+        """The order that puts interchangeable classes by falling size."""
+        by_size = sizes.argsort(descending=True, stable=True)
+        places = self._kinds.argsort(stable=True)
+        return by_size[self._kinds[by_size].argsort(stable=True)][places.argsort()]
 
     def apply(self, draws: Tensor, order: Tensor) -> Tensor:
         """The draws with each label taken by the class in `order` (draws, labels), wherever that is a symmetry."""
+        relabelled, symmetric = self._moved(draws, order)
+        return relabelled.where(symmetric[:, None], draws)
+
+    def _moved(self, draws: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
         moved = draws.gather(1, self.places[order].flatten(1)).unflatten(1, self.places.shape)
         first = moved[:, :1] * self._contrasts
         moved, relabelled = (moved - first).flatten(1), draws.clone()
@@ -59,4 +88,4 @@ class Relabelling:
         relabelled = self._layout.consistent(relabelled)
         # A fixed or tied value that does not come back as it was written shows a constraint that the order breaks.
         kept = (relabelled[:, self.places.flatten()] - moved).abs().amax(1) < 1e-9
-        return relabelled.where((kept & (self._priors[order] == self._priors).flatten(1).all(1))[:, None], draws)
+        return relabelled, kept & (self._priors[order] == self._priors).flatten(1).all(1)

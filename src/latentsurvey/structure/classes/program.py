@@ -13,7 +13,6 @@ from latentsurvey.data.coding import ItemCoding
 from latentsurvey.data.labels import Label, label
 from latentsurvey.data.rows import Data, Rows
 from latentsurvey.errors import InputError
-from latentsurvey.kernels.assignment import best_permutations
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.names import Name
@@ -26,7 +25,7 @@ from latentsurvey.structure.classes.labels import Relabelling
 from latentsurvey.structure.classes.loglinear import log_tables
 from latentsurvey.structure.classes.measurement import Errors, Indicator, Measurement
 from latentsurvey.structure.classes.membership import Membership
-from latentsurvey.structure.classes.starts import Search
+from latentsurvey.structure.classes.starts import Search, most_promising
 from latentsurvey.structure.context import Context, blocks, unknown_levels
 from latentsurvey.structure.contrasts import LogContrasts
 from latentsurvey.structure.tabular import TabularProgram
@@ -101,9 +100,12 @@ class ClassProgram(TabularProgram):
         self._spacing = _SCORING_SPACING if errors.heterogeneity else None
         space = Classes(len(self.classes), self._spacing, self.device)
         self.averages = Averages(context, self.layout, self._membership, self._terms, space)
-        # Each group's classes can be renamed by themselves only if no class's parameter is shared among groups.
+        # Each group's classes can be renamed by themselves only if no class's parameter is shared or tied among groups.
         by_class = [name for name in self.declared.parameters if name.part("class") is not None]
-        self._apart = len(self.groups) > 1 and all(name.part("group") is not None for name in by_class)
+        owners = {(self.layout.position(name), name.part("group")) for name in by_class}
+        self._apart = (
+            len(self.groups) > 1 and len(dict(owners)) == len(owners) and all(g is not None for _, g in owners)
+        )
         absorbing = {
             own.locations[0]: own.own if own.unit.item.labels else own.own[:1]
             for own in self.indicators
@@ -224,6 +226,8 @@ class ClassProgram(TabularProgram):
             rows, count, generator
         )
         values = torch.stack([self.assign(self.neutral_values(), own) for own in given])
+        if self.context.common.constraints:
+            values = most_promising(self, values, rows, generator)
         if len(self.classes) == 1 or not (self.errors.dependence or self.errors.heterogeneity):
             return Starts(values, metrics)
         # These models have peaks that the plain one lacks, and the plain one's boundaries need not be theirs.
@@ -271,9 +275,6 @@ class ClassProgram(TabularProgram):
         sizes = shares.view(len(self.groups), -1) * self.tally["respondents"].to(values)[:, None]
         return sizes.sum(0) if group is None else sizes[self.groups.labels.index(group)]
 
-    def _ranking(self, values: Tensor, group: str | None) -> Tensor:
-        return self.sizes(values, group).argsort(descending=True, stable=True)
-
     def align(self, draws: Tensor, reference: Tensor) -> Tensor:
         unchanged = torch.arange(len(self.classes), device=self.device)
 
@@ -284,15 +285,13 @@ class ClassProgram(TabularProgram):
             if self.meanings:
                 # Averages are too dear to take for every draw, and such a model's draws keep their labels anyway.
                 judged = self.layout.consistent(draws.mean(0, keepdim=True)) if self._computed() else draws
-                draws = relabel(draws, relabelling, best_permutations(self._agreement(self.report(judged), group)))
+                draws = relabel(draws, relabelling, relabelling.best(self._agreement(self.report(judged), group)))
             elif len(self.classes) > 1:
                 places = relabelling.places
-                draws = relabel(
-                    draws,
-                    relabelling,
-                    best_permutations(-(torch.cdist(reference[None, places], draws[:, places]) ** 2)),
-                )
-                draws = relabel(draws, relabelling, self._ranking(self.layout.consistent(draws.mean(0)), group))
+                distances = torch.cdist(reference[None, places], draws[:, places])
+                draws = relabel(draws, relabelling, relabelling.best(-(distances**2)))
+                sizes = self.sizes(self.layout.consistent(draws.mean(0)), group)
+                draws = relabel(draws, relabelling, relabelling.ranking(sizes))
         for own in blocks(
             self.indicators,
             lambda own: own.unit.group if len(self.context.common.separate) == len(self.coding.items) else None,
@@ -305,10 +304,6 @@ class ClassProgram(TabularProgram):
                     1, places, draws[:, places] * torch.where(draws[:, places].sum(1, keepdim=True) < 0, -1, 1)
                 )
         return draws
-
-    def require_usable(self, data: Data) -> None:
-        if self.errors.impossible and (count := float(data.sum(lambda rows: rows.counts[~self.possible(rows)].sum()))):
-            raise InputError(f"{count:,.0f} respondents gave answers that are listed as `impossible`.")
 
     @property
     def excludes_cells(self) -> bool:

@@ -1,6 +1,7 @@
 """From solutions of the plain model to starting values of the model in hand."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -10,13 +11,32 @@ from latentsurvey.data.rows import Rows
 from latentsurvey.kernels.assignment import best_permutations
 from latentsurvey.program.names import Name
 from latentsurvey.program.nonresponse import item_rows
+from latentsurvey.program.program import Program
 from latentsurvey.structure.classes.measurement import Indicator, Measurement
 from latentsurvey.structure.classes.search import BIN_MIDDLES, Solutions, search
 from latentsurvey.structure.context import Context
 
+MAX_ORDERS = 120
+
+
+def orders_to_try(classes: int) -> list[list[int]]:
+    """Every order of a few classes, or else the swaps of two, for when only constraints tell the classes apart."""
+    if math.factorial(classes) <= MAX_ORDERS:
+        return list(map(list, itertools.permutations(range(classes))))
+    pairs = itertools.islice(itertools.combinations(range(classes), 2), MAX_ORDERS)
+    return [[{a: b, b: a}.get(k, k) for k in range(classes)] for a, b in [(0, 0), *pairs]]
+
+
+def most_promising(program: Program, values: Tensor, rows: Rows, generator: torch.Generator) -> Tensor:
+    """The few highest of many starts. Those of one height are one start under other labels."""
+    sample = rows.sample(4096, generator)
+    totals = program.likelihood(values, sample).total(values, sample, gradient=False)[0]
+    heights, order = (totals + program.layout.log_prior(values)).sort(descending=True, stable=True)
+    return values[order[heights.diff(prepend=heights[:1] + 1) < -1e-3][:6]]
+
 
 def _family_start(indicator: Indicator, responses: Tensor, sizes: Tensor) -> dict[Name, float]:
-    """An ordered or continuous item's parameters, from its table (classes, categories or bins) and the classes' sizes."""
+    """An ordered or continuous item's parameters, from its table (classes, categories or bins) and class sizes."""
     if not indicator.unit.item.labels:
         middles = responses.new_tensor(BIN_MIDDLES)
         means = responses @ middles
@@ -65,9 +85,9 @@ class Search:
             else found.shares[at, :, group]
         )
         order = sizes.argsort(descending=True, stable=True)
-        if at or classes > 3 or not self._context.common.constraints:
+        if at or not self._context.common.constraints:
             return [order]
-        return [order[list(other)] for other in itertools.permutations(range(classes))]
+        return [order[other] for other in orders_to_try(classes)]
 
     def _given(self, found: Solutions, group: int | None) -> Iterator[dict[Name, float]]:
         for at in range(len(found.shares)):

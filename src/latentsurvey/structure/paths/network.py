@@ -77,7 +77,7 @@ class Network:
         return [given @ cells[..., self.rows[item]] for item in items]
 
     def permutation(self, orders: Mapping[str, Tensor]) -> Tensor:
-        """(draws, cells): where each cell comes from if each label is taken by the class in `orders` (draws, labels)."""
+        """(draws, cells): each cell's origin if each label is taken by the class in `orders` (draws, labels)."""
         found, draws = [], len(next(iter(orders.values())))
         for name, span in self.spans.items():
             index = span.new_zeros(draws, len(span))

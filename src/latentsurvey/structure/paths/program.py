@@ -14,6 +14,7 @@ from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.names import Name
 from latentsurvey.program.program import Quantity, Starts
+from latentsurvey.structure.classes.starts import MAX_ORDERS, most_promising, orders_to_try
 from latentsurvey.structure.context import Context
 from latentsurvey.structure.contrasts import LogContrasts, Term
 from latentsurvey.structure.paths.equations import Equation, Logit
@@ -22,9 +23,6 @@ from latentsurvey.structure.paths.network import Network
 from latentsurvey.structure.paths.search import search
 from latentsurvey.structure.paths.terms import JointStates, network_terms
 from latentsurvey.structure.tabular import TabularProgram
-
-# Where only constraints tell numbered classes apart, so many orders of them are tried.
-_MAX_ORDERS = 216
 
 
 class PathProgram(TabularProgram):
@@ -144,8 +142,8 @@ class PathProgram(TabularProgram):
 
     def _other_orders(self, cells: Tensor) -> Tensor:
         numbered = [own for own in self.latent if not own.meanings]
-        each = [itertools.islice(itertools.permutations(range(len(own.classes))), _MAX_ORDERS) for own in numbered]
-        ways = list(itertools.islice(itertools.product(*each), 1, _MAX_ORDERS))
+        each = [orders_to_try(len(own.classes)) for own in numbered]
+        ways = list(itertools.islice(itertools.product(*each), 1, MAX_ORDERS))
         orders = {own.name: self._cells.new_tensor([way[at] for way in ways]) for at, own in enumerate(numbered)}
         return cells[self.network.permutation(orders)] if ways else cells[None][:0]
 
@@ -158,8 +156,7 @@ class PathProgram(TabularProgram):
         if self.context.common.constraints:
             found = torch.cat([found, self._other_orders(found[0])])
         values = torch.stack([self._nearest(cells) for cells in found])
-        totals = self._mixture.total(values, rows.sample(4096, generator), gradient=False)[0]
-        return Starts(values[totals.argsort(descending=True, stable=True)[:4]], metrics)
+        return Starts(most_promising(self, values, rows, generator), metrics)
 
     def generic_values(self, generator: torch.Generator) -> Tensor:
         return self.jittered(self.neutral_values(), 1, 0.8, generator)[0]
