@@ -135,6 +135,14 @@ def test_heterogeneity(link, loadings):
     assert_marginal_rates(fit, given(fit.summary()["estimate"]))
 
 
+@pytest.mark.parametrize("link", ["logit", "probit"])
+def test_simulated_heterogeneity_is_recovered(link):
+    model = ls.LatentClass("A..E", classes=[0, 1], heterogeneity="shared", link=link)
+    truth = BASELINES | {"prevalence[1]": 0.4, "loading": 0.7}
+    summary = model.fit(with_gaps(model.simulate(truth, 30_000), 0.02), method="mle").summary()
+    assert_recovers(summary, truth)
+
+
 def with_covariates(p, rows):
     """P(class) as (rows, classes) and P(answer 1) as (rows, classes, items). Covariates are centred."""
     age, web = (np.asarray(x - x.mean()) for x in (rows["age"], rows["mode"] == "web"))

@@ -117,16 +117,24 @@ class JointTerm(Term):
                 )
         return base, tilt, shifts
 
-    def _logits(self, base: Tensor, tilt: Tensor, effects: Sequence[Tensor | None]) -> Tensor:
+    def _with_effects(self, tilt: Tensor, effects: Sequence[Tensor | None]) -> Tensor:
         for member, effect in zip(self.members, effects, strict=True):
             if effect is not None:
-                tilt = tilt + member.scores.to(base.dtype) * effect.unsqueeze(-4)
-        if not self.probit:
-            return base.log() + tilt
+                tilt = tilt + member.scores.to(tilt.dtype) * effect.unsqueeze(-4)
+        return tilt
+
+    def _binary(self, base: Tensor, tilt: Tensor, signs: Tensor) -> Tensor:
+        """For one binary item, the log-probability of the first answer where `signs` is -1 and of the second at 1."""
         # Each side's quantile is precise only where its probability is small.
-        no, yes = torch.special.ndtri(base.clamp_max(0.6)).unbind(-4)
-        probit = torch.where(yes < no, yes, -no) + tilt.select(-4, 1) - tilt.select(-4, 0)
-        return torch.special.log_ndtr(torch.stack([-probit, probit], -4))
+        no, yes = (torch.special.ndtri(base.clamp_max(0.6)) if self.probit else base.log()).unbind(-4)
+        centre = torch.where(yes < no, yes, -no) if self.probit else yes - no
+        predictor = signs * (centre + (tilt.select(-4, 1) - tilt.select(-4, 0)))
+        return torch.special.log_ndtr(predictor) if self.probit else torch.nn.functional.logsigmoid(predictor)
+
+    def _logits(self, base: Tensor, tilt: Tensor) -> Tensor:
+        if self.probit:
+            return torch.stack([self._binary(base, tilt, base.new_tensor(sign)) for sign in (-1, 1)], -4)
+        return base.log() + tilt
 
     def _excluded(self, rows: Rows | None, like: Tensor) -> Tensor:
         """(cells, 1, tables, rows): far below zero for the cells that contradict a row's answers."""
@@ -142,7 +150,12 @@ class JointTerm(Term):
 
         def shifted(unknown: Tensor | float) -> Tensor:
             effects = [None if shift.effects is None else shift.effects + unknown for shift in shifts]
-            logits = self._logits(base, tilt, effects)
+            moved = self._with_effects(tilt, effects)
+            if len(self.places) == 2:
+                # Far cheaper than summing over cells. A missing answer excludes neither, and so has no sign.
+                signs = (excluded[1] - excluded[0]).sign()
+                return self._binary(base, moved, signs) * signs.abs()
+            logits = self._logits(base, moved)
             return (logits + excluded).logsumexp(-4) - logits.logsumexp(-4)
 
         # No more than one member has random effects.
@@ -162,9 +175,8 @@ class JointTerm(Term):
 
     def write_answers(self, values: Tensor, chosen: Chosen, out: Rows, generator: torch.Generator | None) -> None:
         base, tilt, shifts = self._parts(at_chosen(self.inputs(out), values, chosen), chosen.points[:, None, None], out)
-        logits = self._logits(base, tilt, [shift.drawn(generator).effects for shift in shifts]) + self._excluded(
-            out, base
-        )
+        tilt = self._with_effects(tilt, [shift.drawn(generator).effects for shift in shifts])
+        logits = self._logits(base, tilt) + self._excluded(out, base)
         cell = draw_index(logits[:, 0].movedim(0, -1), generator)
         for member in self.members:
             member.source.fill(out, member.categories[cell])
