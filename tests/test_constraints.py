@@ -5,15 +5,12 @@ import pandas as pd
 import pytest
 from enumeration import (
     bernoulli,
-    beta_on_logits,
     binary_cells,
-    described,
     independent,
-    metropolis,
     sample,
     table_likelihood,
 )
-from scipy import special
+from scipy import stats
 from surveys import as_table, assert_close, assert_recovers, maximise
 
 import latentsurvey as ls
@@ -155,22 +152,27 @@ def test_named_classes_keep_their_meaning_under_constraints(seed):
 PRIORS = {"false_positive[A]": (10, 190), "false_negative[A]": (40, 160)}
 
 
+def posterior_given_priors(counts, size=1_000_000):
+    """By importance sampling: A's rates from their priors and the 2×2 table from its own posterior settle the rest."""
+    rng = np.random.default_rng(0)
+    positive, negative = (rng.beta(*shapes, size) for shapes in PRIORS.values())
+    _, only_b, only_a, both = rng.dirichlet(np.asarray(counts) + 1, size).T
+    accuracy = 1 - positive - negative
+    share = (only_a + both - positive) / accuracy
+    found = (both - positive * (only_b + both)) / accuracy
+    rates = {"false_positive[B]": (only_b + both - found) / (1 - share), "false_negative[B]": 1 - found / share}
+    draws = pd.DataFrame(rates | {"prevalence[1]": share} | dict(zip(PRIORS, [positive, negative], strict=True)))
+    # The default priors of B's rates, over the Jacobian of the table in those rates and the prevalence.
+    inside = ((draws > 0) & (draws < 1)).all(axis=1)
+    weights = stats.beta.pdf(draws[list(rates)], 0.5, 0.5).prod(1) / (share * (1 - share) * accuracy**2) * inside
+    mean = weights @ draws / weights.sum()
+    return pd.DataFrame({"estimate": mean, "sd": np.sqrt(weights @ (draws - mean) ** 2 / weights.sum())})
+
+
 def test_informative_priors_identify_a_posterior():
-    cells = binary_cells("AB")
     table = TABLE.groupby(["A", "B"], as_index=False)["count"].sum()
-    height, answers = table_likelihood(table, cells), cells.to_numpy()
-    shapes = {"prevalence[1]": (1, 1), "false_positive[B]": (0.5, 0.5), "false_negative[B]": (0.5, 0.5)} | PRIORS
-
-    def density(points):
-        share, b_positive, b_negative, a_positive, a_negative = special.expit(points).T[..., None]
-        no, yes = np.stack([a_positive, b_positive], -1), 1 - np.stack([a_negative, b_negative], -1)
-        mixed = (1 - share) * bernoulli(answers, no).prod(-1) + share * bernoulli(answers, yes).prod(-1)
-        return height(mixed) + beta_on_logits(points, *np.array(list(shapes.values())).T).sum(1)
-
-    pilot = metropolis(density, special.logit([TRUTH[name] for name in shapes]), 0.02 * np.eye(5))
-    draws = metropolis(density, np.median(pilot, 0), np.cov(pilot.T) / 4, steps=3000, seed=1)
     fit = ls.LatentClass("A..B", classes=[0, 1], priors={"rates": PRIORS}).fit(table, counts="count")
-    assert_close(fit.summary(), described(dict(zip(shapes, special.expit(draws).T, strict=True))), mean=0.15, sd=0.1)
+    assert_close(fit.summary(), posterior_given_priors(table["count"]), mean=0.15, sd=0.1)
 
 
 @pytest.mark.parametrize(("method", "rates"), [("mle", PRIORS), ("svi", {"false_positive[A]": (10, 190)})])
