@@ -18,9 +18,11 @@ from latentsurvey.inference.run import Run
 from latentsurvey.kernels.derivatives import Function, value_and_gradient
 from latentsurvey.kernels.diagnostics import draws_per_chain
 from latentsurvey.kernels.linalg import normal
+from latentsurvey.program.folding import walls
 from latentsurvey.program.layout import Layout
 
 _MAX_LEAPS = 24
+_MAX_BOUNCES = 100
 _ACCEPTANCE = 0.75
 _SUFFICIENT = 600
 
@@ -35,20 +37,37 @@ class Sample:
 
 
 class _Chains:
-    def __init__(self, density: Function, guide: Gaussian, count: int, generator: torch.Generator) -> None:
-        self.density, self.root, self.generator = density, guide.root, generator
-        start = guide.at(normal((count, len(guide.mean)), generator, guide.mean))
+    def __init__(
+        self, layout: Layout, density: Function, guide: Gaussian, count: int, generator: torch.Generator
+    ) -> None:
+        self.density, self.root, self.generator, self.walls = density, guide.root, generator, walls(layout)
+        start = layout.free(layout.values(guide.at(normal((count, len(guide.mean)), generator, guide.mean))))
         heights = finite_or_lowest(density(start))
         # A Gaussian's tail can reach where the density falls off a cliff, and a chain there would be stuck.
         stranded = heights < heights.median() - 4 * math.sqrt(len(guide.mean))
-        self.move_to(start.where(~stranded[:, None], start[heights.argmax()]))
+        self.free = start.where(~stranded[:, None], start[heights.argmax()])
+        self.height, self.gradient = value_and_gradient(density, self.free)
         self.step = min(0.6, 1.2 * len(guide.mean) ** -0.25)
         # A trajectory this long takes a normal posterior to an independent point.
         self.reach, self.gradients = 2.0, 0
 
-    def move_to(self, free: Tensor) -> None:
-        self.free = free
-        self.height, self.gradient = value_and_gradient(self.density, free)
+    def _glide(self, free: Tensor, momentum: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+        """Move straight, bouncing off the walls.
+
+        Passing into a mirror image and folding back would bias the draws, since the mass matrix is not mirrored.
+        """
+        for _ in range(_MAX_BOUNCES):
+            velocity = momentum @ self.root.T
+            until, wall = ((self.walls[1].where(velocity > 0, self.walls[0]) - free) / velocity).abs().min(1, True)
+            hits = until < time
+            flown = until.where(hits, time)
+            free, time = free + flown * velocity, time - flown
+            if not hits.any():
+                break
+            across = torch.nn.functional.normalize(self.root[wall[:, 0]], dim=1)
+            momentum = momentum - 2 * hits * (momentum * across).sum(1, keepdim=True) * across
+        # A chain that is still bouncing has its move rejected.
+        return free, momentum.where(time == 0, torch.nan)
 
     def _uniform(self) -> Tensor:
         return torch.rand(len(self.free), generator=self.generator, dtype=torch.float64).to(self.free.device)
@@ -63,7 +82,7 @@ class _Chains:
         force = gradient @ self.root
         for _ in range(min(_MAX_LEAPS, math.ceil(self.reach / self.step))):
             momentum = momentum + size / 2 * force
-            free = free + size * momentum @ self.root.T
+            free, momentum = self._glide(free, momentum, size)
             height, gradient = value_and_gradient(self.density, free)
             force = gradient @ self.root
             momentum = momentum + size / 2 * force
@@ -119,7 +138,7 @@ def repair(
 
     `on_round(mean, step, gradients)` is called after each. Earlier rounds are warm-up.
     """
-    state = _Chains(density, guide, chains, run.generator)
+    state = _Chains(layout, density, guide, chains, run.generator)
     iterations, before = 12, None
     while True:
         spent = state.gradients
@@ -140,9 +159,7 @@ def repair(
             enough = wanted if state.gradients < max_gradients / 8 else _SUFFICIENT
             if out_of_time or (steady and per_chain >= 4 and effective >= enough):
                 return Sample(draws, effective, steady and per_chain >= 3 and effective >= 300)
-        # Mirror images would inflate the covariance.
-        state.relearn_shape(layout.free(layout.values(free)))
-        state.move_to(layout.free(layout.values(state.free)))
+        state.relearn_shape(free)
         needed = 1.2 * len(free) / chains * max(wanted / effective, 5 / per_chain)
         if before is not None and per_chain < 0.15 * len(free) / chains and state.reach < 8:
             # Along a ridge a chain diffuses, and trajectories twice as long cover it in a quarter of the iterations.
