@@ -172,7 +172,7 @@ def posterior_given_priors(counts, size=1_000_000):
 def test_informative_priors_identify_a_posterior():
     table = TABLE.groupby(["A", "B"], as_index=False)["count"].sum()
     fit = ls.LatentClass("A..B", classes=[0, 1], priors={"rates": PRIORS}).fit(table, counts="count")
-    assert_close(fit.summary(), posterior_given_priors(table["count"]), mean=0.15, sd=0.1)
+    assert_close(fit.summary(), posterior_given_priors(table["count"]), mean=0.1, sd=0.1)
 
 
 @pytest.mark.parametrize(("method", "rates"), [("mle", PRIORS), ("svi", {"false_positive[A]": (10, 190)})])
