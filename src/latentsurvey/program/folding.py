@@ -59,6 +59,9 @@ def folded(layout: Layout) -> Layout:
 
 def walls(layout: Layout) -> Tensor:
     """(2, free): the limits within which a `folded` layout is one to one."""
-    limits = {_FoldedSimplexes: (0, torch.pi / 2), _FoldedScales: (0, torch.inf)}
+    limits: dict[type[Site], tuple[float, float]] = {
+        _FoldedSimplexes: (0.0, torch.pi / 2),
+        _FoldedScales: (0.0, torch.inf),
+    }
     each = [limits.get(type(site), (-torch.inf, torch.inf)) for site in layout.sites for _ in range(site.free_size)]
     return layout.unit.new_tensor(each).T
