@@ -55,6 +55,8 @@ class Fit:
     _summary: pd.DataFrame
     # The fitted rows, or the file that they were streamed from. It is never saved.
     _fitted_data: coding.Coded | Path | None = None
+    # The data as it was given, for analyses that need its other columns. It is never saved either.
+    _source: Any = None
 
     def summary(self) -> pd.DataFrame:
         """Each parameter's estimate, SD and 95% interval, its status, and the parts of its name."""

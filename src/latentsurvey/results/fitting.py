@@ -103,6 +103,7 @@ def fit(
         _outcome=outcome,
         _summary=table,
         _fitted_data=problem.coded or Path(problem.source),
+        _source=problem.source,
     )
     if first and on_result is not None:
         on_result(fitted)
