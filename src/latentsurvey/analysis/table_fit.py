@@ -65,7 +65,7 @@ def all_cells(program: ClassProgram, groups: int) -> Rows:
 
 
 def table_fit(program: ClassProgram, values: Tensor, rows: Data) -> dict[str, float]:
-    """L², X² and their degrees of freedom, where the data is a table of manageable size that is missing at random."""
+    """L², X², their df and the dissimilarity index, for a table of manageable size that is missing at random."""
     all_sizes = np.array([len(item.labels) for item in program.coding.items])
     is_table = all_sizes.all() and not (
         program.needs_population or program.layout.effects or program.nonresponse.columns
@@ -77,7 +77,7 @@ def table_fit(program: ClassProgram, values: Tensor, rows: Data) -> dict[str, fl
     on_device = rows.to(values.device)
     fitted = program.likelihood(values[None], on_device).log_prob(values, on_device).numpy(force=True)
     group = program.groups.of(rows).numpy()
-    l2, x2, df = 0.0, 0.0, -program.layout.shared.free_size
+    l2, x2, misplaced, df = 0.0, 0.0, 0.0, -program.layout.shared.free_size
     for number in np.unique(group):
         codes, counts = rows.codes.numpy()[:, group == number], rows.counts.numpy()[group == number]
         asked = (codes >= 0).any(1)
@@ -88,5 +88,7 @@ def table_fit(program: ClassProgram, values: Tensor, rows: Data) -> dict[str, fl
         l2 += 2 * counts @ log_ratio
         # Pearson's sum, in a form that needs no empty cell and carries over to incomplete rows.
         x2 += counts @ np.expm1(log_ratio)
+        # The respondents in excess of the fitted counts, who are half of all absolute differences.
+        misplaced += counts @ -np.expm1(-log_ratio.clip(0))
         df += _free_cells(codes[asked], all_sizes[asked]) - excluded
-    return {"l2": max(0.0, float(l2)), "x2": max(0.0, float(x2)), "df": df}
+    return {"l2": max(0.0, float(l2)), "x2": max(0.0, float(x2)), "df": df, "dissimilarity": float(misplaced) / rows.total}

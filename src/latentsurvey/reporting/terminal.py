@@ -17,6 +17,7 @@ _SHOWN = (
     "l2",
     "x2",
     "df",
+    "entropy",
     "design_effect",
     "effective_n",
     "holdout_log_likelihood",
