@@ -1,7 +1,8 @@
-"""Remarks on classes that the data does not support."""
+"""The checks of a class model that are cheap enough to come with every fit."""
 
 import itertools
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -10,6 +11,30 @@ from latentsurvey.inference.run import Run
 from latentsurvey.structure.classes.program import ClassProgram
 
 _FEW = 5
+_FEW_STARTS = 3
+# Beyond twice this many distinct rows, entropy comes from a sample, which leaves an error of about 0.002.
+_ENTROPY_ROWS = 16_384
+
+
+def entropy(run: Run, program: ClassProgram, values: Tensor) -> dict[str, float]:
+    """1 if the answers leave no doubt about anybody's class, and 0 if all classes are always equally likely."""
+    if (classes := len(program.classes)) == 1:
+        return {}
+    rows = run.rows.preview.sample(_ENTROPY_ROWS, torch.Generator().manual_seed(0))
+    states = program.scoring_likelihood(values[None], rows).posterior(values[None], rows)[0]
+    doubt = torch.special.entr(states.unflatten(0, (classes, -1)).sum(1)).sum(0) @ rows.counts
+    return {"entropy": 1 - float(doubt) / (rows.total * math.log(classes))}
+
+
+def few_starts(metrics: Mapping[str, float]) -> list[str]:
+    starts, at_best = metrics.get("starts", 0), metrics.get("starts_at_best", 0)
+    if at_best >= min(starts, _FEW_STARTS):
+        return []
+    gap = f" The next was {metrics['runner_up_gap']:.2f} lower." if "runner_up_gap" in metrics else ""
+    return [
+        f"Only {at_best:.0f} of {starts:.0f} starts reached the best log-likelihood, so a higher one may exist.{gap} "
+        f"Try starts = {4 * starts:.0f}."
+    ]
 
 
 def _merged(program: ClassProgram, values: Tensor, sizes: Tensor, pair: tuple[int, int]) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from latentsurvey.analysis import rao_scott
-from latentsurvey.analysis.class_checks import weak_classes
+from latentsurvey.analysis.class_checks import entropy, few_starts, weak_classes
 from latentsurvey.analysis.table_fit import table_fit
 from latentsurvey.inference.run import Outcome, Run
 from latentsurvey.structure.classes.program import ClassProgram
@@ -37,12 +37,12 @@ def metrics(run: Run, outcome: Outcome) -> dict[str, Any]:
         "bic": math.log(size) * penalised - 2 * outcome.log_likelihood,
     }
     if isinstance(run.program, ClassProgram):
-        found |= _against_table(run, run.program, outcome)
+        found |= _against_table(run, run.program, outcome) | entropy(run, run.program, outcome.values)
     return found | {key: value for key, value in outcome.metrics.items() if math.isfinite(value)}
 
 
 def notes(run: Run, outcome: Outcome) -> list[str]:
     found = [f"Not converged: {problem}." for problem in outcome.problems]
     if isinstance(run.program, ClassProgram):
-        found += weak_classes(run, run.program, outcome.values)
+        found += weak_classes(run, run.program, outcome.values) + few_starts(outcome.metrics)
     return found + run.program.notes(outcome.values)
