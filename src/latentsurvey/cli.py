@@ -80,14 +80,36 @@ def fit(
 
 @command
 def compare(
-    runs: Annotated[list[Path], typer.Argument(help="Runs' folders, or saved fits, of the same data.")],
+    sources: Annotated[list[Path], typer.Argument(help="Runs' folders, saved fits or configs, of the same data.")],
+    classes: Annotated[str | None, typer.Option(metavar="1..4", help="Fit each config with so many classes.")] = None,
     nested: Annotated[bool, typer.Option("--nested", help="Test each model against the one before it.")] = False,
+    bootstrap: Annotated[int, typer.Option(min=0, metavar="REPLICATES", help="Test that by the bootstrap.")] = 0,
+    data: Annotated[Path | None, typer.Option(help="In place of the configs' data, or for a run's bootstrap.")] = None,
+    overrides: Overrides = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**62 - 1, help="Of the bootstrap.")] = 0,
 ) -> None:
-    """Put the fit statistics of several runs side by side."""
+    """Put the fit statistics of several runs, configs or numbers of classes side by side."""
+    from latentsurvey.config import Config
     from latentsurvey.models import comparison
     from latentsurvey.models.registry import load
 
-    table = comparison.compare({str(run): load(run) for run in runs}, nested=nested)
+    fits = {}
+    for source in sources:
+        if source.suffix != ".toml":
+            if classes or overrides:
+                raise InputError(f"--classes and --set are for configs, and {source} is fitted already.")
+            fits[str(source)] = load(source)
+            continue
+        config = Config.read(source, overrides or [])
+        if (path := data or config.path) is None:
+            raise InputError(f"No data: set data.path in {source}, or pass --data.")
+        models = {str(source): config.model}
+        if classes:
+            numbers = comparison.parse_classes(classes)
+            models = {f"{source}, classes = {n}": comparison.with_classes(config.model, n) for n in numbers}
+        for name, model in models.items():
+            fits[name] = model.fit(path, design=config.design, **dict(config.data), **dict(config.fit))
+    table = comparison.compare(fits, data, nested=nested, bootstrap=bootstrap, seed=seed)
     typer.echo(table.to_string(na_rep="", float_format=lambda x: f"{x:.2f}" if abs(x) >= 1 else f"{x:.3g}"))
 
 

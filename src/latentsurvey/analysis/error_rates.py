@@ -4,14 +4,13 @@ from typing import Any
 
 import pandas as pd
 
-from latentsurvey.errors import InputError
+from latentsurvey.analysis.classes.rates import error_names
 from latentsurvey.program.names import Name
 from latentsurvey.structure.classes.program import ClassProgram
 
 
 def error_rates(program: ClassProgram, summary: pd.DataFrame) -> pd.DataFrame:
-    if not program.meanings:
-        raise InputError("Error rates need classes that stand for answers, such as classes = ['No', 'Yes'].")
+    errors = error_names(program)
     numbers = summary[["estimate", "lower", "upper"]].to_dict("index")
 
     def interval(column: str, name: Name) -> dict[str, Any]:
@@ -33,7 +32,7 @@ def error_rates(program: ClassProgram, summary: pd.DataFrame) -> pd.DataFrame:
             for k in [1] if binary else range(len(program.classes)):
                 record: dict[str, Any] = {"item": item.name, "group": group, "class": program.classes[k]}
                 if binary:
-                    for rate in ("false_positive", "false_negative"):
+                    for rate in errors:
                         record |= interval(rate, indicator.unit.name(rate))
                 else:
                     answers = zip(item.labels, indicator.responses[k], strict=True)

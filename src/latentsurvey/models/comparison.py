@@ -2,15 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import pandas as pd
 
 from latentsurvey.errors import InputError
-from latentsurvey.models.latent_class import LatentClass
+from latentsurvey.models.base import Model
+from latentsurvey.models.latent_class import MAX_CLASSES, LatentClass
+from latentsurvey.results.class_fit import ClassFit
 from latentsurvey.results.fit import Fit
 
 _COLUMNS = ["converged", "parameters", "effective_parameters", "log_likelihood", "aic", "bic", "l2", "x2", "df"]
+_COLUMNS += ["dissimilarity", "entropy", "starts_at_best"]
+
+Entry: TypeAlias = Fit | Model[Any]
+Entries: TypeAlias = Entry | Mapping[str, Entry] | Sequence[Entry]
 
 
 def _classes(fit: Fit) -> int:
@@ -30,7 +37,8 @@ def _test(smaller: Fit, larger: Fit) -> dict[str, float]:
         raise InputError("With nested = True, each model must have more parameters than the one before it.")
     if _classes(smaller) != _classes(larger):
         raise InputError(
-            "The likelihood ratio of models with different numbers of classes is not chi-square. Compare them by BIC."
+            "The likelihood ratio of models with different numbers of classes is not chi-square. "
+            "Use `bootstrap`, or compare them by BIC."
         )
     if larger.design is None:
         return {"likelihood_ratio": statistic, "test_df": df, "p_value": float(chdtrc(df, statistic))}
@@ -47,20 +55,69 @@ def _test(smaller: Fit, larger: Fit) -> dict[str, float]:
     }
 
 
-def compare(fits: Mapping[str, Fit] | Sequence[Fit], *, nested: bool = False) -> pd.DataFrame:
+def with_classes(model: Model[Any], classes: int) -> LatentClass:
+    if not isinstance(model, LatentClass):
+        raise InputError(f"Numbers of `classes` can be compared for a latent-class model, not for {model.kind}.")
+    return LatentClass(**dict(model) | {"classes": classes})
+
+
+def parse_classes(text: str) -> list[int]:
+    """Numbers of classes from text such as "1..4" or "2,3,5"."""
+    try:
+        spans = [[int(end) for end in part.split("..", 1)] for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"--classes takes numbers such as 1..4 or 2,3,5, not {text!r}.") from None
+    return [number for span in spans for number in range(span[0], min(span[-1], MAX_CLASSES + 1) + 1)]
+
+
+def _fitted(entries: Entries, data: Any, classes: Iterable[int] | None, settings: Mapping[str, Any]) -> dict[str, Fit]:
+    if classes is not None:
+        if not isinstance(entries, Model):
+            raise InputError("`classes` goes with one model, which is fitted with each number of classes.")
+        entries = {str(number): with_classes(entries, number) for number in classes}
+    listed = [entries] if isinstance(entries, Model | Fit) else entries
+    named = listed if isinstance(listed, Mapping) else {str(place): own for place, own in enumerate(listed, 1)}
+    if not named:
+        raise InputError("There are no fits to compare.")
+    unfitted = any(isinstance(own, Model) for own in named.values())
+    if unfitted and data is None:
+        raise InputError("Models that are not yet fitted need `data`.")
+    if not unfitted and (unused := sorted(set(settings) - {"seed"})):
+        raise InputError(f"{unused} are settings for fitting, and these models are fitted already.")
+    return {name: own.fit(data, **settings) if isinstance(own, Model) else own for name, own in named.items()}
+
+
+def compare(
+    fits: Entries,
+    data: Any = None,
+    *,
+    classes: Iterable[int] | None = None,
+    nested: bool = False,
+    bootstrap: int = 0,
+    **settings: Any,
+) -> pd.DataFrame:
     """A row of fit statistics for each fit. Under a design, `aic` and `bic` are the design-adjusted ones.
 
     Parameters
     ----------
     fits
-        Fits of the same items, rows and design, by name or in a list.
+        Fits of the same items, rows and design, or models to fit, by name or in a list. Or one model, with `classes`.
+    data
+        For models that are not yet fitted, and for the bootstrap of loaded fits.
+    classes
+        The numbers of classes to fit the model with.
     nested
         Says that each model is the next one with some parameters tied or fixed inside their range. It adds the
         likelihood-ratio test of each against the one before.
+    bootstrap
+        The number of replicates for a bootstrap test of each class model against the one before. Unlike the test
+        of `nested`, it holds for different numbers of classes.
+    **settings
+        As for `fit`. The `seed` is also the bootstrap's.
     """
-    named = dict(fits) if isinstance(fits, Mapping) else {str(place): fit for place, fit in enumerate(fits, 1)}
-    if not named:
-        raise InputError("There are no fits to compare.")
+    if nested and bootstrap:
+        raise InputError("`nested` and `bootstrap` are two references for the same test. Choose one.")
+    named = _fitted(fits, data, classes, settings)
     records = [{key: fit.metrics[key] for key in _COLUMNS if key in fit.metrics} for fit in named.values()]
     for record, (one, other) in zip(records[1:], itertools.pairwise(named.values()), strict=True):
         answers = [(set(fit.model.columns()), set(fit.model.nonresponse_columns()), fit.design) for fit in (one, other)]
@@ -70,4 +127,8 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit], *, nested: bool = False) ->
             )
         if nested:
             record |= _test(one, other)
+        elif bootstrap:
+            if not (isinstance(one, ClassFit) and isinstance(other, ClassFit)):
+                raise InputError("The `bootstrap` test is for latent-class models.")
+            record |= one.bootstrap_test(other, bootstrap, data=data, seed=settings.get("seed", 0))
     return pd.DataFrame(records, index=pd.Index(list(named), name="model"))

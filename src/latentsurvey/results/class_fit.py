@@ -1,16 +1,71 @@
 """The results of fitting class models."""
 
-import pandas as pd
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
+import pandas as pd
+import torch
+
+from latentsurvey.analysis.classes import bootstrap, conditions, contrasts, corrections, profile, sensitivity, transfer
+from latentsurvey.analysis.classes.study import Study, Survey
 from latentsurvey.analysis.error_rates import error_rates
+from latentsurvey.data import source
+from latentsurvey.data.labels import Label
+from latentsurvey.data.options import DataOptions
+from latentsurvey.design.spec import Design
+from latentsurvey.errors import InputError
+from latentsurvey.inference.options import FitOptions
+from latentsurvey.inference.run import Run
 from latentsurvey.results.fit import Fit
+from latentsurvey.results.problem import Problem
 from latentsurvey.structure.classes.program import ClassProgram
 
 
+def _listed(columns: str | Sequence[str]) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(columns)
+
+
 class ClassFit(Fit):
-    """A fitted `LatentClass`."""
+    """A fitted `LatentClass`.
+
+    Where a method takes `data`, that is the fitted data, which may have gained columns. A loaded fit needs it.
+    """
 
     _program: ClassProgram
+
+    @property
+    def _df(self) -> float:
+        return self.metrics.get("design_df", math.inf)
+
+    @property
+    def _rerun_options(self) -> FitOptions:
+        return self.options.model_copy(update={"device": str(self._program.device), "distributed": False})
+
+    def _data(self, data: Any) -> Any:
+        if data is None and self._source is None:
+            raise InputError("A saved fit holds no respondents. Pass the data.")
+        return self._source if data is None else data
+
+    def _study(self, data: Any) -> Study:
+        data, reading = self._data(data), self.data_options.model_copy(update={"stream": False})
+        problem = Problem(self.model, data, reading, self.design, self._rerun_options)
+        program, own = problem.program, self._program
+        assert isinstance(program, ClassProgram)
+        if program.layout.names != own.layout.names or not all(
+            program.tally[key].shape == total.shape and program.tally[key].to(total).allclose(total)
+            for key, total in own.tally.items()
+        ):
+            raise InputError("This is not the data that was fitted. For another survey, use `apply_rates` or `scores`.")
+        rows = problem.all_rows()
+        rows = replace(rows, counts=rows.counts * (rows.answered() > 0))
+        run = Run(program, problem.rows, problem.options, torch.Generator().manual_seed(0), problem.sampling)
+        survey = Survey(rows, problem.sampling, lambda names: source.load(data, reading, lambda _: names))
+        return Study(program, self._outcome.values, run, survey)
+
+    def _bootstrap(self, data: Any, replicates: int, seed: int) -> bootstrap.Bootstrap:
+        return bootstrap.Bootstrap(self._study(data), replicates, seed)
 
     def error_rates(self) -> pd.DataFrame:
         """How often each indicator errs, beside the observed and the true prevalence.
@@ -19,6 +74,123 @@ class ClassFit(Fit):
         they are a misclassification matrix: a row for each true class and a column for each answer.
         """
         return error_rates(self._program, self._summary)
+
+    def goodness_of_fit(self, replicates: int = 500, *, data: Any = None, seed: int = 0) -> pd.DataFrame:
+        """L² and X² at the maximum likelihood, with parametric-bootstrap p-values, which hold in sparse tables."""
+        return bootstrap.goodness_of_fit(self._bootstrap(data, replicates, seed))
+
+    def bivariate_residuals(self, replicates: int = 500, *, data: Any = None, seed: int = 0) -> pd.DataFrame:
+        """How badly the model fits each pair of categorical items, the worst first, with bootstrap p-values.
+
+        A residual is Pearson's statistic for the pair's table in each group, over its degrees of freedom.
+        """
+        return bootstrap.bivariate_residuals(self._bootstrap(data, replicates, seed))
+
+    def bootstrap_test(
+        self, larger: "ClassFit", replicates: int = 500, *, starts: int = 16, data: Any = None, seed: int = 0
+    ) -> dict[str, float]:
+        """The bootstrap likelihood-ratio test against a `larger` fit, such as one with a class more.
+
+        It gives `likelihood_ratio`, `test_df` and `p_value`. Each replicate is fitted from so many `starts`.
+        """
+        both = (fit._bootstrap(self._data(data), replicates, seed) for fit in (self, larger))
+        return bootstrap.likelihood_ratio(next(both), next(both), starts)
+
+    def rates_at(self, values: Mapping[str, Any]) -> pd.DataFrame:
+        """Prevalence and error rates, or response probabilities, at each combination of the covariates' `values`.
+
+        A numeric covariate that is left out is at its mean. A categorical one, like the group, takes each level.
+        """
+        bayesian = self.options.method != "mle"
+        return conditions.rates_at(self._program, self._outcome, self._summary, values, bayesian, self._df)
+
+    def contrasts(self) -> pd.DataFrame:
+        """Differences in error rates between indicators, and between groups for one indicator, the clearest first.
+
+        The higher rate is named first. `z` is above 1.96 exactly where the interval excludes zero.
+        """
+        return contrasts.contrasts(self._program, self._summary, self._outcome.reported)
+
+    def profile(
+        self, item: str, variable: str, error: str = "false_negative", *, by: str | Sequence[str] = (), data: Any = None
+    ) -> pd.DataFrame:
+        """The distribution of `variable` among those whom `item` probably misclassified, and among their peers.
+
+        Respondents count by their probability of the true class: the positive one for ``"false_negative"``, the
+        other for ``"false_positive"``, and class k of three or more for ``"misclassified[k]"``. The peers are the
+        members who answered correctly. `by` gives a distribution for each level of other columns.
+        """
+        return profile.profile(self._study(data), item, variable, error, _listed(by))
+
+    def corrected(
+        self,
+        by: str | Sequence[str] = (),
+        outcome: str | None = None,
+        *,
+        method: corrections.Method = "bch",
+        data: Any = None,
+    ) -> pd.DataFrame:
+        """Each true class's `prevalence` and `total`, with intervals that allow for the estimated error rates.
+
+        Parameters
+        ----------
+        by
+            Columns to cross the classes with. This adds each cell's `share` of a class.
+        outcome
+            A numeric column. This adds its `mean` and `sum` in each class.
+        method
+            The three-step ``"bch"`` or ``"ml"``, or ``"two-step"``. The last two take the outcome to be normal.
+        """
+        return corrections.corrected(self._study(data), _listed(by), outcome, method)
+
+    def apply_rates(
+        self,
+        survey: Any,
+        item: str,
+        by: str | Sequence[str] = (),
+        *,
+        group: Label | None = None,
+        design: Design | None = None,
+        **reading: Any,
+    ) -> pd.DataFrame:
+        """As `corrected`, for an independent `survey` that has only `item`. Intervals carry both surveys' errors.
+
+        Parameters
+        ----------
+        group
+            Whose error rates to use, if they differ by group.
+        design
+            That of `survey`.
+        **reading
+            Settings for reading `survey`, as for `fit`.
+        """
+        program, options = self._program, DataOptions(**dict(self.data_options.for_new_data()) | reading)
+        indicator = transfer.find_indicator(program, item, group)
+        later = transfer.read_survey(survey, indicator.unit.item, options, design)
+        reported = self._outcome.reported
+        return transfer.apply_rates(program, indicator, self._summary, reported, self._df, later, _listed(by))
+
+    def sensitivity(
+        self,
+        pair: str,
+        log_odds_ratios: Sequence[float] = (0, 0.5, 1, 2),
+        *,
+        within: Label | None = None,
+        data: Any = None,
+    ) -> pd.DataFrame:
+        """Prevalence and error rates, refitted with the dependence of a `pair` such as ``"A:B"`` fixed at each value.
+
+        It is assumed in every class, or only `within` one.
+        """
+
+        def refit(changes: dict[str, Any]) -> tuple[pd.DataFrame, Mapping[str, Any]]:
+            model: Any = self.model.model_copy(update=changes)
+            fit = model.fit(
+                self._data(data), design=self.design, **dict(self._rerun_options), **dict(self.data_options)
+            )
+            return fit.summary(), fit.metrics
+
+        return sensitivity.sensitivity(self._program, refit, pair, log_odds_ratios, within)
 
 
 class ListFit(Fit):

@@ -33,8 +33,8 @@ class Solutions:
     metrics: dict[str, float]
 
 
-class _Table:
-    """The answers' indicators side by side, and then the groups'. A solution has a probability for each in each class."""
+class Features:
+    """The answers' indicators side by side, and then the groups'. A solution has a probability of each by class."""
 
     def __init__(self, sizes: list[int], groups: Groups, device: torch.device) -> None:
         self.sizes, self.groups = sizes, groups
@@ -52,29 +52,41 @@ class _Table:
         ).float()
 
     def normalised(self, weights: Tensor) -> Tensor:
-        responses, shares = weights.tensor_split([len(self.item)], 2)
-        totals = responses.new_zeros(*responses.shape[:2], len(self.sizes)).index_add_(2, self.item, responses)
-        return torch.cat([responses / totals.index_select(2, self.item), shares / shares.sum(1, keepdim=True)], 2)
+        responses, shares = weights.tensor_split([len(self.item)], -1)
+        totals = responses.new_zeros(*responses.shape[:-1], len(self.sizes)).index_add_(-1, self.item, responses)
+        return torch.cat([responses / totals.index_select(-1, self.item), shares / shares.sum(-2, keepdim=True)], -1)
+
+    def random(self, shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
+        """Starts (..., classes, features) with even shares, where `shape` has all but the last axis."""
+        logits = normal((*shape, len(self.item)), generator, like)
+        return self.normalised(torch.nn.functional.pad(0.7 * logits, (0, len(self.groups))).exp())
+
+    def step(self, features: Tensor, counts: Tensor, solutions: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+        """An EM step that adds `floor` to every cell, and the rows' log-likelihoods before it.
+
+        Leading axes of `solutions` (..., starts, classes, features) and `features` (..., features, rows) are data sets.
+        """
+        weights = (solutions.log().flatten(-3, -2) @ features).unflatten(-2, solutions.shape[-3:-1])
+        log_probs, total = exponentiate_(weights)
+        cells = weights.mul_(counts / total).flatten(-3, -2) @ features.mT
+        return self.normalised(cells.view_as(solutions) + floor), log_probs
 
     def em(self, rows: Rows, solutions: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """The solutions (starts, classes, features) after some steps, and the rows' log-likelihoods before the last."""
         features, counts = self.features(rows), rows.counts.float()
         for _ in range(steps):
-            weights = solutions.log() @ features
-            log_probs, total = exponentiate_(weights)
             # A little weight in every cell keeps the next steps off the boundary, where gradients vanish.
-            solutions = self.normalised(weights.mul_(counts / total) @ features.T + 0.02)
+            solutions, log_probs = self.step(features, counts, solutions, 0.02)
         return solutions, log_probs.double()
 
 
 def search(
     rows: Rows, categories: list[int], groups: Groups, classes: int, count: int | None, generator: torch.Generator
 ) -> Solutions:
-    table = _Table([*categories, *[len(BIN_MIDDLES)] * len(rows.values)], groups, rows.device)
+    table = Features([*categories, *[len(BIN_MIDDLES)] * len(rows.values)], groups, rows.device)
     small = len(rows) <= SMALL_TABLE
     count = 1 if classes == 1 else count or (SMALL_TABLE_STARTS if small else DEFAULT_STARTS)
-    logits = normal((count, classes, len(table.item)), generator, rows.counts.float())
-    solutions = table.normalised(torch.nn.functional.pad(0.7 * logits, (0, len(groups))).exp())
+    solutions = table.random((count, classes), generator, rows.counts.float())
     # Most starts can be judged early and on few rows. The survivors get more of both.
     rounds = (
         [(2048, 200, None)]

@@ -1,0 +1,1 @@
+"""Checking a fitted class model, and using its error rates."""

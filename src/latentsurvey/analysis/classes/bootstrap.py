@@ -1,0 +1,105 @@
+"""Tests whose reference distribution comes from refitting data that is simulated from the model."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from latentsurvey.analysis.classes import refits, residuals
+from latentsurvey.analysis.classes.replicates import replicates
+from latentsurvey.analysis.classes.study import Study
+from latentsurvey.analysis.table_fit import table_fit
+from latentsurvey.data.rows import Rows
+from latentsurvey.errors import InputError
+from latentsurvey.structure.classes.search import DEFAULT_STARTS
+
+# Statistics that differ by less than this are equal, up to the fits' own tolerance.
+_TIE = 1e-4
+_BATCH_ELEMENTS = 2**22
+
+# From data sets, and the model's estimates and log-likelihoods in them, to (data sets, statistics).
+Statistics = Callable[[Sequence[Rows], Tensor, Tensor], Tensor]
+
+
+class Bootstrap:
+    """The parametric bootstrap of a study. It rests on maximum likelihood, whichever method made the fit.
+
+    Attributes
+    ----------
+    values, height : the maximum-likelihood estimate and log-likelihood.
+    """
+
+    def __init__(self, study: Study, count: int, seed: int) -> None:
+        if study.run.sampling:
+            raise InputError(
+                "The parametric bootstrap assumes simple random sampling, and this fit has a `design`. Use the "
+                "corrected `l2` and `x2` of its metrics, its `bic`, or `compare` with nested = True."
+            )
+        if study.program.nonresponse.columns:
+            raise InputError("The bootstrap keeps the missing answers where they are, so it cannot test `nonresponse`.")
+        if count < 1:
+            raise InputError(f"The number of replicates must be positive, not {count}.")
+        self.program, self.count, self.rows = study.program, count, study.run.rows.preview
+        self.generator = torch.Generator().manual_seed(seed)
+        # The peak nearest to a posterior mean need not be the likelihood's highest.
+        starts = 1 if study.run.options.method == "mle" else DEFAULT_STARTS
+        self.values, self.height = refits.climbed(self.program, study.values, self.rows, starts, self.generator)
+
+    def test(self, statistics: Statistics, starts: int = 1) -> tuple[Tensor, Tensor]:
+        """The observed statistics and their p-values."""
+        program, rows = self.program, self.rows
+        observed = statistics([rows], self.values[None], self.height[None])[0]
+        width = sum(len(own.unit.item.labels) for own in program.indicators) + starts * len(program.classes)
+        size, beyond = max(1, _BATCH_ELEMENTS // (width * len(rows))), torch.zeros_like(observed)
+        series = itertools.islice(replicates(program, self.values, rows, self.generator), self.count)
+        # Under its own model a data set has one peak that matters, and a search would multiply the slow refits.
+        own_starts = starts if refits.is_plain(program) else 1
+        while batch := list(itertools.islice(series, size)):
+            found = statistics(batch, *refits.refit(program, self.values, batch, own_starts, self.generator))
+            beyond += (found > observed - _TIE).sum(0)
+        # The data count as one more replicate, which keeps the test's level however few there are.
+        return observed, (1 + beyond) / (1 + self.count)
+
+
+def goodness_of_fit(bootstrap: Bootstrap) -> pd.DataFrame:
+    program, keys = bootstrap.program, ["l2", "x2"]
+    if not (own := table_fit(program, bootstrap.values, bootstrap.rows)):
+        raise InputError(
+            "This model has no L² or X²: it has covariates, random effects, continuous items or too many cells. "
+            "Check it with `bivariate_residuals`."
+        )
+
+    def statistics(samples: Sequence[Rows], values: Tensor, _: Tensor) -> Tensor:
+        found = [table_fit(program, point, rows) for point, rows in zip(values, samples, strict=True)]
+        return values.new_tensor([[one[key] for key in keys] for one in found])
+
+    observed, p_values = bootstrap.test(statistics, starts=4)
+    return pd.DataFrame({"statistic": observed.tolist(), "df": own["df"], "p_value": p_values.tolist()}, index=keys)
+
+
+def bivariate_residuals(bootstrap: Bootstrap) -> pd.DataFrame:
+    pairs = residuals.Pairs(bootstrap.program, bootstrap.rows)
+    observed, p_values = bootstrap.test(lambda samples, values, _: pairs.residuals(samples, values), starts=4)
+    index = pd.MultiIndex.from_tuples(pairs.names, names=["item", "other"])
+    table = pd.DataFrame({"residual": observed.tolist(), "p_value": p_values.tolist()}, index=index)
+    return table.sort_values(["p_value", "residual"], ascending=[True, False])
+
+
+def likelihood_ratio(smaller: Bootstrap, larger: Bootstrap, starts: int) -> dict[str, float]:
+    if smaller.program.coding != larger.program.coding:
+        raise InputError("The bootstrap test needs two models of the same items, groups and covariates, in one order.")
+    if (df := larger.program.layout.shared.free_size - smaller.program.layout.shared.free_size) <= 0:
+        raise InputError("The bootstrap test needs a second model with more parameters than the first.")
+    if starts < 1:
+        raise InputError(f"The number of starts must be positive, not {starts}.")
+
+    def statistics(samples: Sequence[Rows], _: Tensor, heights: Tensor) -> Tensor:
+        higher = refits.refit(larger.program, larger.values, samples, starts, smaller.generator)[1]
+        # The real data were searched already, and more widely.
+        higher = higher.maximum(larger.height) if samples[0] is smaller.rows else higher
+        return 2 * (higher - heights).clamp_min(0)[:, None]
+
+    observed, p_value = smaller.test(statistics, starts)
+    return {"likelihood_ratio": float(observed), "test_df": df, "p_value": float(p_value)}

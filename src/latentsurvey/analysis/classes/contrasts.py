@@ -1,0 +1,66 @@
+"""Differences between error rates, ranked so that an anomaly comes first."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from latentsurvey.analysis.classes.rates import error_names
+from latentsurvey.inference.sandwich import Z
+from latentsurvey.structure.classes.program import ClassProgram
+
+_NAMES = ["error", "item", "group", "other_item", "other_group"]
+_NUMBERS = ["rate", "other_rate", "difference", "lower", "upper", "z"]
+
+
+class _Rate(NamedTuple):
+    """`below` and `above` are the lengths of the two arms of its interval."""
+
+    item: str
+    group: str | None
+    estimate: float
+    below: float
+    above: float
+    draws: Tensor
+
+
+def _rates(program: ClassProgram, summary: pd.DataFrame, reported: Tensor, truth: int) -> list[_Rate]:
+    """The estimated rates at which one class fails to give its own answer, the highest first."""
+    rates = []
+    for own in (own for own in program.indicators if own.unit.place in program.meanings):
+        name = own.responses[truth][program.meanings[own.unit.place][truth]]
+        right, lower, upper, status = summary.loc[[str(name)], ["estimate", "lower", "upper", "status"]].iloc[0]
+        if status in ("ok", "boundary"):
+            draws = 1 - program.reported(reported, [name])[:, 0]
+            rates.append(_Rate(own.unit.item.name, own.unit.label, 1 - right, upper - right, right - lower, draws))
+    return sorted(rates, key=lambda rate: -rate.estimate)
+
+
+def _difference(high: _Rate, low: _Rate) -> list[float]:
+    """The interval is put together from the rates' own (Zou and Donner's MOVER).
+
+    So it is as lopsided as they are near zero, and it has a design's degrees of freedom if they do.
+    """
+    correlation = float(torch.corrcoef(torch.stack([high.draws, low.draws]))[0, 1].nan_to_num(0))
+    down, up = (
+        math.sqrt(max(one**2 + other**2 - 2 * correlation * one * other, 1e-300))
+        for one, other in ((high.below, low.above), (high.above, low.below))
+    )
+    difference = high.estimate - low.estimate
+    return [high.estimate, low.estimate, difference, difference - down, difference + up, Z * difference / down]
+
+
+def contrasts(program: ClassProgram, summary: pd.DataFrame, reported: Tensor) -> pd.DataFrame:
+    records = [
+        [error, high.item, high.group, low.item, low.group, *_difference(high, low)]
+        for truth, error in enumerate(error_names(program))
+        for high, low in itertools.combinations(_rates(program, summary, reported, truth), 2)
+        if high.item == low.item or len({high.group, low.group} - {None}) < 2
+        # Rates that are tied have no contrast.
+        if not torch.allclose(high.draws, low.draws, rtol=0, atol=1e-12)
+    ]
+    table = pd.DataFrame(records, columns=[*_NAMES, *_NUMBERS]).sort_values("z", ascending=False, ignore_index=True)
+    return table if program.context.common.separate else table.drop(columns=["group", "other_group"])

@@ -1,0 +1,148 @@
+"""Prevalence, totals, cross-tables and means by true class, corrected for misclassification.
+
+Every method shares each respondent out among the classes, and then takes totals (moments, classes, groups, cells)
+of the powers of the outcome. All are worked within the model's groups, whose error rates may differ.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from latentsurvey.analysis.classes.intervals import wald_table
+from latentsurvey.analysis.classes.linearisation import linearised
+from latentsurvey.analysis.classes.study import Cells, Study
+from latentsurvey.data.columns import Header
+from latentsurvey.errors import ConvergenceWarning, InputError
+from latentsurvey.program.covariates import term_columns
+
+Method = Literal["bch", "ml", "two-step"]
+
+_MAX_STEPS = 10_000
+# In units of the outcome's variance. A class whose outcome is constant would otherwise have an infinite density.
+_LEAST_VARIANCE = 1e-4
+_TINY = 1e-100
+
+
+class _Sharing:
+    """The rows that have the outcome and a cell, and the ways to share them out."""
+
+    def __init__(self, study: Study, cells: Cells, outcome: Tensor | None, method: Method) -> None:
+        program, rows = study.program, study.survey.rows
+        self.study, self.method = study, method
+        self.used = (cells.index >= 0) & (rows.counts > 0) & (True if outcome is None else outcome.isfinite())
+        if not self.used.any():
+            raise InputError("No respondent with an answer has all of the columns in `by` and `outcome`.")
+        self.group = program.groups.of(rows).long()
+        self.cell = self.group * len(cells) + cells.index.clamp_min(0)
+        # Misclassification is tabulated apart wherever the model says that it differs.
+        tilting = term_columns(term for item in program.context.common.items.values() for term in item.covariates)
+        apart = study.survey.cells([name for name in cells.columns if name in Header(tilting)])
+        self.stratum, self.strata = self.group * len(apart) + apart.index.clamp_min(0), len(program.groups) * len(apart)
+        self.mean, self.sd, self.powers = 0.0, 1.0, torch.ones_like(rows.counts)[None]
+        if outcome is not None:
+            counts, outcome = rows.counts * self.used / (rows.counts * self.used).sum(), outcome.where(self.used, 0)
+            self.mean = float(outcome @ counts)
+            self.sd = float((outcome - self.mean).square() @ counts) ** 0.5 or 1.0
+            self.powers = torch.stack([((outcome - self.mean) / self.sd * self.used) ** power for power in range(3)])
+        self.shape = (len(self.powers), len(program.classes), len(program.groups), len(cells))
+        # The assignment leaves covariates out, or it would be related to the outcome through them. Any fixed rule
+        # is valid, so it has no part in the variance.
+        posterior, evidence = self._classify(study.values)
+        sizes = program.averages.by_group(posterior * rows.counts, rows) + _TINY
+        self.assigned = (evidence + sizes.log()[:, self.group]).softmax(0)
+
+    def _classify(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """P(class | row) and log P(answers | class), as (classes, rows)."""
+        joint = self.study.log_joint(values)
+        prior = self.study.program.averages.membership(values[None], self.study.survey.rows)[0]
+        return joint.softmax(0), joint - prior.log()
+
+    def evidence(self, values: Tensor, counts: Tensor) -> Tensor:
+        """What the model contributes: BCH weights (classes, rows), or log-likelihoods (records, classes, rows)."""
+        posterior, evidence = self._classify(values)
+        if self.method == "two-step":
+            return evidence[None]
+        joint = (posterior * counts * self.used)[:, None] * self.assigned
+        table = joint.new_zeros(*joint.shape[:2], self.strata).index_add(2, self.stratum, joint).permute(2, 0, 1)
+        # P(assigned | true) in each stratum. A stratum or class without respondents gets the identity.
+        table = table + _TINY * torch.eye(len(joint)).to(table)
+        table = table / table.sum(2, keepdim=True)
+        if self.method == "ml":
+            return (table + _TINY).log()[self.stratum].permute(2, 1, 0)
+        return torch.einsum("ar,rak->kr", self.assigned, torch.linalg.pinv(table)[self.stratum])
+
+    def _memberships(self, evidence: Tensor, totals: Tensor) -> Tensor:
+        """The E step of a model with free shares, and a normal outcome, in each class and cell."""
+        sizes, *moments = totals.flatten(2)
+        sizes = sizes + _TINY
+        logits = sizes.log()[:, self.cell]
+        if moments:
+            mean = moments[0] / sizes
+            variance = (moments[1] / sizes - mean**2 + _LEAST_VARIANCE)[:, self.cell]
+            logits = logits - ((self.powers[1] - mean[:, self.cell]).square() / variance + variance.log()) / 2
+        posterior = (logits + evidence).softmax(1)
+        return (posterior * self.assigned[:, None]).sum(0) if self.method == "ml" else posterior[0]
+
+    def totals(self, shares: Tensor, counts: Tensor) -> Tensor:
+        amounts = self.powers[:, None] * (shares * (counts * self.used))
+        return amounts.new_zeros(self.shape).flatten(2).index_add(2, self.cell, amounts).view(self.shape)
+
+    def step(self, evidence: Tensor, counts: Tensor, totals: Tensor) -> Tensor:
+        return self.totals(evidence if self.method == "bch" else self._memberships(evidence, totals), counts)
+
+    def solve(self) -> Tensor:
+        counts = self.study.survey.rows.counts
+        evidence, totals = self.evidence(self.study.values, counts), self.totals(self.assigned, counts)
+        for _ in range(_MAX_STEPS):
+            before, totals = totals, self.step(evidence, counts, totals)
+            if (totals - before).abs().max() < 1e-10 * counts.sum():
+                return totals
+        warnings.warn(f"The {self.method} correction has not settled. Try 'bch'.", ConvergenceWarning, stacklevel=4)
+        return totals
+
+
+def class_table(sizes: Tensor, scale: float, crossed: bool) -> dict[str, Tensor]:
+    """What is reported of the sizes (classes, cells) of the true classes."""
+    found = {"prevalence": sizes / sizes.sum(0), "total": sizes / scale}
+    return found | ({"share": sizes / sizes.sum(1, keepdim=True)} if crossed else {})
+
+
+def axes(quantities: Sequence[str], classes: Sequence[str], cells: Cells) -> dict[str, Sequence[str]]:
+    for name in {"quantity", "class"} & set(cells.columns):
+        raise InputError(f"`by` names {name!r}, which is a level of the result's index. Rename it.")
+    return {"quantity": quantities, "class": classes} | dict(zip(cells.columns, cells.labels, strict=True))
+
+
+def corrected(study: Study, by: Sequence[str], outcome: str | None, method: Method) -> pd.DataFrame:
+    if method not in get_args(Method):
+        raise InputError(f"`method` must be one of {', '.join(get_args(Method))}, not {method!r}.")
+    items = Header([item.name for item in study.program.coding.items])
+    for name in (name for name in (*by, outcome) if name and name in items):
+        raise InputError(
+            f"{name!r} is one of the indicators, and a correction needs columns that are unrelated to their errors. "
+            "See `error_rates` and `profile`."
+        )
+    survey, cells = study.survey, study.survey.cells(by)
+    sharing = _Sharing(study, cells, survey.numbers(outcome) if outcome else None, method)
+
+    def quantities(totals: Tensor) -> dict[str, Tensor]:
+        sizes, *moments = totals.sum(2)
+        found = class_table(sizes, survey.scale, bool(by))
+        if moments:
+            sums = sharing.mean * sizes + sharing.sd * moments[0]
+            found |= {"mean": sums / sizes, "sum": sums / survey.scale}
+        return found
+
+    def update(values: Tensor, counts: Tensor, totals: Tensor) -> Tensor:
+        return sharing.step(sharing.evidence(values, counts), counts, totals)
+
+    totals = sharing.solve()
+    estimate, variance = linearised(study, update, totals, lambda own: torch.stack([*quantities(own).values()]))
+    if method != "bch":
+        # A class that the likelihood empties in some cell is on the boundary, where linearising says nothing.
+        variance = variance.where(totals[0].sum(1).amin(0) > 1e-6 * survey.rows.total, torch.nan)
+    return wald_table(estimate, variance, survey.df, axes([*quantities(totals)], study.program.classes, cells))

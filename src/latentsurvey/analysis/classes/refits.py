@@ -1,0 +1,116 @@
+"""Maximum likelihood on many data sets: all at once by EM if the model is plain, and else one by one by Newton."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from latentsurvey.data.rows import Rows
+from latentsurvey.inference.climb import ascend
+from latentsurvey.inference.options import FitOptions
+from latentsurvey.inference.run import Run
+from latentsurvey.structure.classes.program import ClassProgram
+from latentsurvey.structure.classes.search import Features
+
+# All starts get a few rounds of three EM steps, and the best few go on until a round gains next to nothing.
+_TRIAL_ROUNDS, _KEPT, _MAX_ROUNDS, _GAIN = 12, 3, 500, 1e-6
+# It keeps logarithms finite, and is far too small to show in a log-likelihood.
+_FLOOR = 1e-12
+
+
+def is_plain(program: ClassProgram) -> bool:
+    """Whether the parameters are just free prevalences and response probabilities."""
+    constraints = program.context.common.constraints
+    others = {name.quantity.lstrip("_") for name in program.layout.names} - {"prevalence", "response"}
+    return all(own.plain for own in program.indicators) and not (constraints.fixed or constraints.equal or others)
+
+
+def _round(table: Features, features: Tensor, counts: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+    """Two EM steps and a leap along them, kept where it gains (SQUAREM), with log-likelihoods (data sets, starts).
+
+    Plain EM crawls where a class is superfluous, which is just where the likelihood-ratio test needs it.
+    """
+
+    def step(solutions: Tensor) -> tuple[Tensor, Tensor]:
+        stepped, log_probs = table.step(features, counts[:, None, None], solutions, _FLOOR)
+        return stepped, (log_probs * counts[:, None]).sum(-1)
+
+    first, _ = step(start)
+    second, height = step(first)
+    # In square roots, a leap cannot make a probability negative.
+    origin, middle = start.sqrt(), first.sqrt()
+    move, bend = middle - origin, second.sqrt() - 2 * middle + origin
+    length = (move.norm(dim=(-2, -1), keepdim=True) / bend.norm(dim=(-2, -1), keepdim=True)).nan_to_num(1).clamp(1, 1e3)
+    leapt, reached = step(table.normalised((origin + 2 * length * move + length**2 * bend).square() + _FLOOR))
+    return leapt.where((reached > height)[..., None, None], second), reached.maximum(height)
+
+
+def _best(table: Features, features: Tensor, counts: Tensor, solutions: Tensor) -> tuple[Tensor, Tensor]:
+    """Each data set's highest peak (data sets, classes, features), and its log-likelihood."""
+    for _ in range(_TRIAL_ROUNDS):
+        solutions, heights = _round(table, features, counts, solutions)
+    heights, order = heights.topk(min(_KEPT, heights.shape[1]))
+    solutions = solutions.take_along_dim(order[..., None, None], 1)
+    active = torch.arange(len(counts), device=counts.device)
+    for _ in range(_MAX_ROUNDS):
+        before = heights[active]
+        solutions[active], heights[active] = _round(table, features[active], counts[active], solutions[active])
+        if not len(active := active[(heights[active] - before).amax(1) > _GAIN]):
+            break
+    height, best = heights.max(1)
+    return solutions.take_along_dim(best[:, None, None, None], 1)[:, 0], height
+
+
+def _together(
+    program: ClassProgram, near: Tensor, samples: Sequence[Rows], starts: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    groups, values, total = program.groups, near.repeat(len(samples), 1), near.new_zeros(len(samples))
+    # Groups that share nothing are searched apart, since one start would seldom be the best in all of them.
+    for part in program.parts:
+        units = [own for own in program.indicators if own.asked and part in (None, own.unit.label)]
+        if not units:
+            continue
+        table = Features([len(own.unit.item.labels) for own in units], groups, near.device)
+        names = [
+            [*(name for own in units for name in own.responses[k]), *(own[k] for own in program.membership.shares)]
+            for k in range(len(program.classes))
+        ]
+        places = torch.stack([program.layout.positions(own) for own in names])
+        wanted = torch.tensor([True] * len(table.item) + [part in (None, g) for g in groups.labels], device=near.device)
+        columns = [own.unit.place for own in units]
+        only = places.new_tensor([-1 if own.unit.group is None else own.unit.group for own in units])[:, None]
+        # An item counts as one item for each group that has its own parameters for it.
+        split = [replace(s, codes=s.codes[columns].where((only < 0) | (only == groups.of(s)), -1)) for s in samples]
+        split = [rows.where((rows.codes >= 0).any(0)) for rows in split]
+        features = pad_sequence([table.features(rows).T for rows in split], batch_first=True).to(near).mT
+        counts = pad_sequence([rows.counts for rows in split], batch_first=True)
+        solutions = table.random((len(samples), starts, len(places)), generator, near)
+        solutions[:, 0] = table.normalised(near[places] + 0.01)
+        found, height = _best(table, features, counts, solutions)
+        values[:, places[:, wanted]] = found[..., wanted]
+        total += height
+    return values, total
+
+
+def climbed(
+    program: ClassProgram, near: Tensor, rows: Rows, starts: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """The estimate and log-likelihood of any model, from `near` and from the best of the other starts."""
+    # Newton's method would never leave a boundary, where the gradient vanishes.
+    points = program.layout.values(program.layout.free(near).clamp(-4, 4))[None]
+    if starts > 1:
+        points = torch.cat([points, program.starts(rows, starts - 1, generator).values[:_KEPT]])
+    _, marginal, _ = ascend(Run(program, rows, FitOptions(method="mle"), generator), points, bayesian=False)
+    return marginal.complete(marginal.shared.centre), marginal.shared.value
+
+
+def refit(
+    program: ClassProgram, near: Tensor, samples: Sequence[Rows], starts: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Estimates (samples, values) and their log-likelihoods. One of each sample's `starts` is `near`."""
+    if is_plain(program):
+        return _together(program, near, samples, starts, generator)
+    values, heights = zip(*(climbed(program, near, rows, starts, generator) for rows in samples), strict=True)
+    return torch.stack(values), torch.stack(heights)

@@ -1,0 +1,105 @@
+"""A survey's rows with their design, and a class fit joined again with the survey that it came from."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from latentsurvey.data import coding
+from latentsurvey.data.options import DataOptions
+from latentsurvey.data.rows import Rows
+from latentsurvey.errors import InputError
+from latentsurvey.inference.run import Run, Sampling
+from latentsurvey.program.mixture import Mixture
+from latentsurvey.structure.classes.program import ClassProgram
+
+MAX_CELLS = 200
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The cross-classification of rows by some columns. `index` is -1 where a row lacks one of them."""
+
+    columns: Sequence[str]
+    labels: Sequence[Sequence[str]]
+    index: Tensor
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self.labels))
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Every row of some data in its order.
+
+    Attributes
+    ----------
+    rows : their counts are weighted, and 0 without any answer.
+    read : gives other columns of the same rows.
+    """
+
+    rows: Rows
+    sampling: Sampling | None
+    read: Callable[[list[str]], pd.DataFrame]
+
+    @property
+    def scale(self) -> float:
+        """What the sampling weights were multiplied by."""
+        return self.sampling.sample.scale if self.sampling else 1.0
+
+    @property
+    def df(self) -> float:
+        return self.sampling.sample.df if self.sampling else math.inf
+
+    def variance(self, influence: Tensor) -> Tensor:
+        """The sampling variance of estimates with these derivatives (estimates, rows) in the rows' counts."""
+        counts = self.rows.counts
+        if self.sampling:
+            return self.sampling.variance(lambda _: [influence * (counts > 0)], len(influence)).diagonal().clamp_min(0)
+        return (influence - (influence @ counts / counts.sum())[:, None]).square() @ counts
+
+    def numbers(self, column: str) -> Tensor:
+        _, coded = coding.learn(self.read([column]), [], [], DataOptions(), [column])
+        return torch.from_numpy(coded.numbers[0]).to(self.rows.device)
+
+    def cells(self, columns: Sequence[str]) -> Cells:
+        index = torch.zeros_like(self.rows.counts, dtype=torch.int64)
+        if not columns:
+            return Cells([], [], index)
+        if len(set(columns)) < len(columns):
+            raise InputError(f"{list(columns)} lists a column twice.")
+        learned, coded = coding.learn(self.read(list(columns)), [], columns, DataOptions())
+        levels = torch.from_numpy(coded.factors).to(index)
+        for factor, own in zip(learned.factors, levels, strict=True):
+            index = index * len(factor.labels) + own
+        cells = Cells(columns, [factor.labels for factor in learned.factors], index.where((levels >= 0).all(0), -1))
+        if not 0 < len(cells) <= MAX_CELLS:
+            raise InputError(
+                f"The values of {list(columns)} make {len(cells):,} cells, and there must be from 1 to {MAX_CELLS}. "
+                "Band a numeric column first."
+            )
+        return cells
+
+
+@dataclass(frozen=True)
+class Study:
+    """A fit's program and estimate, with its data: collapsed in `run.rows`, and row by row in `survey`."""
+
+    program: ClassProgram
+    values: Tensor
+    run: Run
+    survey: Survey
+
+    def log_joint(self, values: Tensor) -> Tensor:
+        return class_log_joint(self.program, values, self.survey.rows)
+
+
+def class_log_joint(program: ClassProgram, values: Tensor, rows: Rows) -> Tensor:
+    """log P(answers, class) as (..., classes, rows)."""
+    likelihood = program.scoring_likelihood(values, rows)
+    assert isinstance(likelihood, Mixture)
+    joint = likelihood.log_joint(values, rows)
+    return joint.unflatten(-2, (len(program.classes), -1)).logsumexp(-2)

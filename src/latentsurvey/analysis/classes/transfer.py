@@ -1,0 +1,126 @@
+"""A fit's error rates applied to another survey, which asked only one of the questions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from latentsurvey.analysis.classes.corrections import axes, class_table
+from latentsurvey.analysis.classes.intervals import wald_table
+from latentsurvey.analysis.classes.linearisation import jacobians
+from latentsurvey.analysis.classes.rates import indicator_place
+from latentsurvey.analysis.classes.study import Survey
+from latentsurvey.data import coding, source
+from latentsurvey.data.labels import Label, key, listing
+from latentsurvey.data.options import DataOptions
+from latentsurvey.data.ranks import ALONE
+from latentsurvey.data.rows import CPU, Rows
+from latentsurvey.design.columns import DesignColumns
+from latentsurvey.design.sample import Census, Sample
+from latentsurvey.design.spec import Design
+from latentsurvey.errors import InputError
+from latentsurvey.inference.run import Sampling
+from latentsurvey.inference.sandwich import Z
+from latentsurvey.structure.classes.measurement import Indicator
+from latentsurvey.structure.classes.program import ClassProgram
+
+
+def find_indicator(program: ClassProgram, item: str, group: Label | None) -> Indicator:
+    place = indicator_place(program, item)
+    asked = [own for own in program.indicators if own.unit.place == place and own.asked]
+    for own in asked:
+        if own.unit.label is None or (group is not None and key(own.unit.label) == key(group)):
+            return own
+    groups = listing(str(own.unit.label) for own in asked)
+    raise InputError(f"The error rates of {item!r} differ by group. Set `group` to one of {groups}.")
+
+
+def read_survey(data: Any, item: coding.ItemCoding, reading: DataOptions, design: Design | None) -> Survey:
+    """The answers to one item, coded as in the fit."""
+    columns = DesignColumns(Design(), [])
+
+    def choose(header: list[str]) -> list[str]:
+        nonlocal columns
+        columns = DesignColumns(design or Design(), header)
+        return list(dict.fromkeys([item.name, *filter(None, [reading.counts]), *columns.factors, *columns.numbers]))
+
+    def read(names: list[str]) -> pd.DataFrame:
+        return source.load(data, reading, lambda _: names)
+
+    frame = source.load(data, reading, choose)
+    coded = coding.apply(coding.Coding(items=[item], factors=[]), frame, reading)
+    rows = Rows.from_numpy(coded.codes, coded.values, coded.factors, coded.numbers, coded.counts)
+    rows = replace(rows, counts=rows.counts * rows.is_informative())
+    if not rows.total:
+        raise InputError(f"Nobody in the data answered {item.name!r}.")
+    if design is None:
+        return Survey(rows, None, read)
+    learned, coded = coding.learn(frame, [], columns.factors, reading, columns.numbers)
+    placement, lacking = columns.place(coded, rows.is_informative(), learned.factors)
+    if lacking and not reading.drop_missing:
+        raise InputError(f"Some respondents lack {listing(lacking)}. Fill them in, or set drop_missing = true.")
+    rows = replace(rows, counts=rows.counts * placement.weights)
+    strata = learned.factors[0].labels if design.strata else ["(the whole sample)"]
+    sample = Sample(design, Census.of(rows, placement, []), strata, len(columns.replicates))
+    variance = partial(sample.variance, [(rows, placement)], device=CPU, ranks=ALONE)
+    return Survey(replace(rows, counts=rows.counts * sample.scale), Sampling(sample, variance), read)
+
+
+def _rates(program: ClassProgram, own: Indicator, summary: pd.DataFrame, reported: Tensor) -> tuple[Tensor, Tensor]:
+    """P(answer | class) as (classes, answers), and a root of its covariance matrix as (anything, classes × answers)."""
+    names = [name for row in own.responses for name in row]
+    table, draws = summary.loc[list(map(str, names))], program.reported(reported, names).cpu()
+    rates, upper = (
+        torch.tensor(table[column].to_numpy()).view(len(own.responses), -1) for column in ("estimate", "upper")
+    )
+    root = [(draws - draws.mean(0)) / len(draws) ** 0.5]
+    # A rate that is estimated at zero stays there in the draws, so its one-sided interval stands in.
+    on_boundary = torch.tensor((table["status"] == "boundary").to_numpy()).view_as(rates) & (rates < 1e-3)
+    for k, answer in on_boundary.nonzero().tolist():
+        move = torch.zeros_like(rates)
+        move[k, answer], move[k, rates[k].argmax()] = upper[k, answer] / Z, -upper[k, answer] / Z
+        root.append(move.view(1, -1))
+    return rates, torch.cat(root)
+
+
+def apply_rates(
+    program: ClassProgram,
+    indicator: Indicator,
+    summary: pd.DataFrame,
+    reported: Tensor,
+    df: float,
+    survey: Survey,
+    by: Sequence[str],
+) -> pd.DataFrame:
+    (rates, root), cells, answers = (
+        _rates(program, indicator, summary, reported),
+        survey.cells(by),
+        survey.rows.codes[0],
+    )
+    used = (answers >= 0) & (cells.index >= 0)
+    place = (answers.long() * len(cells) + cells.index).where(used, 0)
+    observed = place.bincount(survey.rows.counts * used, rates.shape[1] * len(cells)).view(-1, len(cells))
+
+    def quantities(rates: Tensor, observed: Tensor) -> dict[str, Tensor]:
+        # Least squares, where there are more answers than classes. Otherwise it is the inverse.
+        sizes = torch.linalg.pinv(rates.T) @ observed
+        return class_table(
+            sizes * (observed.sum(0) / sizes.sum(0).where(observed.sum(0) > 0, 1)), survey.scale, bool(by)
+        )
+
+    def report(rates: Tensor, observed: Tensor) -> Tensor:
+        return torch.stack([*quantities(rates, observed).values()])
+
+    estimate = report(rates, observed)
+    in_rates, in_observed = jacobians(lambda *both: report(*both)[estimate.isfinite()], rates, observed)
+    parts = estimate.new_full((2, *estimate.shape), torch.nan)
+    parts[:, estimate.isfinite()] = torch.stack(
+        [(in_rates @ root.T).square().sum(1), survey.variance(in_observed[:, place] * used)]
+    )
+    # The two surveys are independent, and Satterthwaite's rule combines their degrees of freedom.
+    joint_df = (parts.sum(0) ** 2 / (parts[0] ** 2 / df + parts[1] ** 2 / survey.df)).flatten().numpy()
+    return wald_table(estimate, parts.sum(0), joint_df, axes([*quantities(rates, observed)], program.classes, cells))
