@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import measures
+from benchmarks import class_models, measures
 from benchmarks.bench import Bench
 from benchmarks.measures import Peer, against_nuts, against_peer, against_reader, against_smaller, against_textbook
 from benchmarks.report import Cost, Row, SpeedUp
@@ -27,6 +27,10 @@ COMPARISONS = {
     "binary": Comparison(partial(against_peer, BINARY_1M, THETA), SpeedUp(10)),
     "classes-100k": Comparison(partial(against_peer, Simulated("classes", 10**5, 20), POLCA), SpeedUp(15)),
     "classes-1m": Comparison(partial(against_peer, Simulated("classes", 10**6, 20), POLCA), SpeedUp(50)),
+    "classes-covariates": Comparison(
+        partial(class_models.with_covariates, Simulated("classes", 10**5, 20)), SpeedUp(10)
+    ),
+    "bootstrap": Comparison(partial(class_models.bootstrap, seconds=10), Cost(1)),
     "read-parquet": Comparison(partial(against_reader, BINARY_1M, "pandas.read_parquet"), Cost()),
     "read-csv": Comparison(partial(against_reader, BINARY_1M, "pyarrow.csv.read_csv", csv=True), Cost()),
     "logging-french": Comparison(partial(measures.logging_cost, french), Cost(1.1)),

@@ -1,5 +1,7 @@
 """polca: latent classes by EM, in C++."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 import pypolca
@@ -7,15 +9,17 @@ import pypolca
 from benchmarks.sides import Result, timed, versions
 
 
-def fit(path: str, seed: int, classes: int = 5) -> Result:
+def fit(path: str, seed: int, classes: int = 5, covariates: Sequence[str] = ()) -> Result:
     """One start, with standard errors."""
     frame = pl.read_parquet(path)
-    formula = f"cbind({', '.join(frame.columns)}) ~ 1"
+    items = [column for column in frame.columns if column not in covariates]
+    formula = f"cbind({', '.join(items)}) ~ {' + '.join(covariates) or 1}"
     # By default it would drop every row with a missing answer.
     settings = {"nclass": classes, "na_rm": False, "seed": seed}
     pypolca.fit(formula, frame.head(1000), maxiter=5, **settings)
     seconds, fitted = timed(lambda: pypolca.fit(formula, frame, **settings))
     estimates = {f"prevalence[{k}]": float(share) for k, share in enumerate(fitted.P, 1)}
-    for item, table in zip(frame.columns, fitted.probs, strict=True):
+    for item, table in zip(items, fitted.probs, strict=True):
         estimates |= {f"response[{item},{c + 1},{k + 1}]": float(p) for (k, c), p in np.ndenumerate(table)}
-    return {"seconds": seconds, "estimates": estimates, "versions": versions("polca")}
+    found = {"seconds": seconds, "estimates": estimates, "log_likelihood": float(fitted.loglik)}
+    return found | {"versions": versions("polca")}
