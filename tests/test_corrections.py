@@ -119,6 +119,22 @@ def test_applied_rates_follow_rogan_and_gladen(fit):
     assert census["sd"] > 0.01
 
 
+def test_an_empty_cell_leaves_the_others_as_they_are(fit, survey):
+    alone = fit.apply_rates(survey[survey["z"] == 0], "A").loc["prevalence", "1"]
+    found = fit.apply_rates(survey.assign(A=survey["A"].where(survey["z"] == 0)), "A", "z").loc["prevalence", "1"]
+    assert found.loc["0"].tolist() == pytest.approx(alone.tolist())
+    assert found.loc["1"].isna().all()
+
+
+def test_a_loading_of_zero_leaves_the_contrasts_as_they_are(survey):
+    plain, mixed = (
+        ls.LatentClass("A..C", classes=[0, 1], groups="z", heterogeneity=own).fit(survey, method="mle")
+        for own in (None, "shared")
+    )
+    assert abs(mixed.summary().loc["loading", "estimate"]) < 1e-3
+    assert mixed.contrasts()["z"].tolist() == pytest.approx(plain.contrasts()["z"].tolist(), rel=0.1)
+
+
 def test_a_rate_at_zero_keeps_its_uncertainty():
     data = simulate(600, 1)
     fit = MODEL.fit(data.assign(A=data["A"] * ((data["B"] == 1) | (data["C"] == 1))), method="mle")

@@ -40,6 +40,15 @@ class ClassFit(Fit):
         return self.metrics.get("design_df", math.inf)
 
     @property
+    def _deviations(self) -> torch.Tensor:
+        """Centred draws of the summary's quantities, whose covariance goes with its SDs."""
+        draws = self._outcome.reported
+        if self.options.method != "mle":
+            return draws - draws.mean(0)
+        # These come in mirrored pairs. Their differences leave out curvature, as standard errors do.
+        return torch.cat([draws[::2] - draws[1::2], draws[1::2] - draws[::2]]) / 2
+
+    @property
     def _rerun_options(self) -> FitOptions:
         return self.options.model_copy(update={"device": str(self._program.device), "distributed": False})
 
@@ -109,7 +118,7 @@ class ClassFit(Fit):
 
         The higher rate is named first. `z` is above 1.96 exactly where the interval excludes zero.
         """
-        return contrasts.contrasts(self._program, self._summary, self._outcome.reported)
+        return contrasts.contrasts(self._program, self._summary, self._deviations)
 
     def profile(
         self, item: str, variable: str, error: str = "false_negative", *, by: str | Sequence[str] = (), data: Any = None
@@ -167,8 +176,7 @@ class ClassFit(Fit):
         program, options = self._program, DataOptions(**dict(self.data_options.for_new_data()) | reading)
         indicator = transfer.find_indicator(program, item, group)
         later = transfer.read_survey(survey, indicator.unit.item, options, design)
-        reported = self._outcome.reported
-        return transfer.apply_rates(program, indicator, self._summary, reported, self._df, later, _listed(by))
+        return transfer.apply_rates(program, indicator, self._summary, self._deviations, self._df, later, _listed(by))
 
     def sensitivity(
         self,

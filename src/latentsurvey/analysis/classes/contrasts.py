@@ -27,14 +27,14 @@ class _Rate(NamedTuple):
     draws: Tensor
 
 
-def _rates(program: ClassProgram, summary: pd.DataFrame, reported: Tensor, truth: int) -> list[_Rate]:
+def _rates(program: ClassProgram, summary: pd.DataFrame, deviations: Tensor, truth: int) -> list[_Rate]:
     """The estimated rates at which one class fails to give its own answer, the highest first."""
     rates = []
     for own in (own for own in program.indicators if own.unit.place in program.meanings):
         name = own.responses[truth][program.meanings[own.unit.place][truth]]
         right, lower, upper, status = summary.loc[[str(name)], ["estimate", "lower", "upper", "status"]].iloc[0]
         if status in ("ok", "boundary"):
-            draws = 1 - program.reported(reported, [name])[:, 0]
+            draws = -program.reported(deviations, [name])[:, 0]
             rates.append(_Rate(own.unit.item.name, own.unit.label, 1 - right, upper - right, right - lower, draws))
     return sorted(rates, key=lambda rate: -rate.estimate)
 
@@ -53,11 +53,11 @@ def _difference(high: _Rate, low: _Rate) -> list[float]:
     return [high.estimate, low.estimate, difference, difference - down, difference + up, Z * difference / down]
 
 
-def contrasts(program: ClassProgram, summary: pd.DataFrame, reported: Tensor) -> pd.DataFrame:
+def contrasts(program: ClassProgram, summary: pd.DataFrame, deviations: Tensor) -> pd.DataFrame:
     records = [
         [error, high.item, high.group, low.item, low.group, *_difference(high, low)]
         for truth, error in enumerate(error_names(program))
-        for high, low in itertools.combinations(_rates(program, summary, reported, truth), 2)
+        for high, low in itertools.combinations(_rates(program, summary, deviations, truth), 2)
         if high.item == low.item or len({high.group, low.group} - {None}) < 2
         # Rates that are tied have no contrast.
         if not torch.allclose(high.draws, low.draws, rtol=0, atol=1e-12)

@@ -70,14 +70,14 @@ def read_survey(data: Any, item: coding.ItemCoding, reading: DataOptions, design
     return Survey(replace(rows, counts=rows.counts * sample.scale), Sampling(sample, variance), read)
 
 
-def _rates(program: ClassProgram, own: Indicator, summary: pd.DataFrame, reported: Tensor) -> tuple[Tensor, Tensor]:
+def _rates(program: ClassProgram, own: Indicator, summary: pd.DataFrame, deviations: Tensor) -> tuple[Tensor, Tensor]:
     """P(answer | class) as (classes, answers), and a root of its covariance matrix as (anything, classes × answers)."""
     names = [name for row in own.responses for name in row]
-    table, draws = summary.loc[list(map(str, names))], program.reported(reported, names).cpu()
+    table, draws = summary.loc[list(map(str, names))], program.reported(deviations, names).cpu()
     rates, upper = (
         torch.tensor(table[column].to_numpy()).view(len(own.responses), -1) for column in ("estimate", "upper")
     )
-    root = [(draws - draws.mean(0)) / len(draws) ** 0.5]
+    root = [draws / len(draws) ** 0.5]
     # A rate that is estimated at zero stays there in the draws, so its one-sided interval stands in.
     on_boundary = torch.tensor((table["status"] == "boundary").to_numpy()).view_as(rates) & (rates < 1e-3)
     for k, answer in on_boundary.nonzero().tolist():
@@ -91,36 +91,36 @@ def apply_rates(
     program: ClassProgram,
     indicator: Indicator,
     summary: pd.DataFrame,
-    reported: Tensor,
+    deviations: Tensor,
     df: float,
     survey: Survey,
     by: Sequence[str],
 ) -> pd.DataFrame:
     (rates, root), cells, answers = (
-        _rates(program, indicator, summary, reported),
+        _rates(program, indicator, summary, deviations),
         survey.cells(by),
         survey.rows.codes[0],
     )
     used = (answers >= 0) & (cells.index >= 0)
     place = (answers.long() * len(cells) + cells.index).where(used, 0)
     observed = place.bincount(survey.rows.counts * used, rates.shape[1] * len(cells)).view(-1, len(cells))
+    # An empty cell has no estimates, and its 0 / 0 would spoil the derivatives of the others.
+    filled = observed.sum(0) > 0
 
     def quantities(rates: Tensor, observed: Tensor) -> dict[str, Tensor]:
         # Least squares, where there are more answers than classes. Otherwise it is the inverse.
-        sizes = torch.linalg.pinv(rates.T) @ observed
-        return class_table(
-            sizes * (observed.sum(0) / sizes.sum(0).where(observed.sum(0) > 0, 1)), survey.scale, bool(by)
-        )
+        sizes = torch.linalg.pinv(rates.T) @ observed[:, filled]
+        return class_table(sizes * (observed[:, filled].sum(0) / sizes.sum(0)), survey.scale, bool(by))
 
     def report(rates: Tensor, observed: Tensor) -> Tensor:
         return torch.stack([*quantities(rates, observed).values()])
 
-    estimate = report(rates, observed)
-    in_rates, in_observed = jacobians(lambda *both: report(*both)[estimate.isfinite()], rates, observed)
-    parts = estimate.new_full((2, *estimate.shape), torch.nan)
-    parts[:, estimate.isfinite()] = torch.stack(
-        [(in_rates @ root.T).square().sum(1), survey.variance(in_observed[:, place] * used)]
-    )
+    names, found = list(quantities(rates, observed)), report(rates, observed)
+    in_rates, in_observed = jacobians(report, rates, observed)
+    variances = (in_rates @ root.T).square().sum(1), survey.variance(in_observed[:, place] * used)
+    numbers = found.new_full((3, len(names), len(rates), len(cells)), torch.nan)
+    numbers[..., filled] = torch.stack([found, *(variance.view_as(found) for variance in variances)])
+    estimate, carried, own = numbers
     # The two surveys are independent, and Satterthwaite's rule combines their degrees of freedom.
-    joint_df = (parts.sum(0) ** 2 / (parts[0] ** 2 / df + parts[1] ** 2 / survey.df)).flatten().numpy()
-    return wald_table(estimate, parts.sum(0), joint_df, axes([*quantities(rates, observed)], program.classes, cells))
+    joint_df = ((carried + own) ** 2 / (carried**2 / df + own**2 / survey.df)).flatten().numpy()
+    return wald_table(estimate, carried + own, joint_df, axes(names, program.classes, cells))
