@@ -73,7 +73,7 @@ def test_the_bootstrap_agrees_with_chi_square_in_a_full_table():
 
 def test_p_values_are_uniform_in_sparse_tables_with_gaps():
     found, naive = [], []
-    for seed in range(30):
+    for seed in range(40):
         data = surveys.with_gaps(surveys.class_survey(150, seed=seed), 0.03, seed)
         two, three = (ls.LatentClass("A..D", classes=k).fit(data, method="mle", starts=8) for k in (2, 3))
         pair = two.bivariate_residuals(19, seed=seed).loc["A", "B"]
@@ -81,7 +81,7 @@ def test_p_values_are_uniform_in_sparse_tables_with_gaps():
         found.append([*two.goodness_of_fit(19, seed=seed)["p_value"], pair["p_value"], ratio["p_value"]])
         naive.append(stats.chi2.sf(pair["residual"], 1))
     # Less a uniform share of its step, a calibrated p-value is exactly uniform.
-    smooth = np.array(found) - np.random.default_rng(0).random((30, 4)) / 20
+    smooth = np.array(found) - np.random.default_rng(0).random((40, 4)) / 20
     assert stats.kstest(smooth, "uniform").pvalue.min() > 0.01
     assert stats.kstest(naive, "uniform").pvalue < 1e-6
 

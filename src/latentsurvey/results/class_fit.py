@@ -71,7 +71,7 @@ class ClassFit(Fit):
         rows = replace(rows, counts=rows.counts * (rows.answered() > 0))
         run = Run(program, problem.rows, problem.options, torch.Generator().manual_seed(0), problem.sampling)
         survey = Survey(rows, problem.sampling, lambda names: source.load(data, reading, lambda _: names))
-        return Study(program, self._outcome.values, run, survey)
+        return Study(program, self._outcome.values, self._outcome.log_likelihood, run, survey)
 
     def _bootstrap(self, data: Any, replicates: int, seed: int) -> bootstrap.Bootstrap:
         return bootstrap.Bootstrap(self._study(data), replicates, seed)

@@ -43,9 +43,11 @@ class Bootstrap:
             raise InputError(f"The number of replicates must be positive, not {count}.")
         self.program, self.count, self.rows = study.program, count, study.run.rows.preview
         self.generator = torch.Generator().manual_seed(seed)
-        # The peak nearest to a posterior mean need not be the likelihood's highest.
-        starts = 1 if study.run.options.method == "mle" else DEFAULT_STARTS
-        self.values, self.height = refits.climbed(self.program, study.values, self.rows, starts, self.generator)
+        self.values, self.height = study.values, study.values.new_tensor(study.log_likelihood)
+        if study.run.options.method != "mle":
+            # The peak nearest to a posterior mean need not be the likelihood's highest.
+            found = refits.climbed(self.program, study.values, self.rows, DEFAULT_STARTS, self.generator)
+            self.values, self.height = found
 
     def test(self, statistics: Statistics, starts: int = 1) -> tuple[Tensor, Tensor]:
         """The observed statistics and their p-values."""

@@ -90,6 +90,7 @@ class Study:
 
     program: ClassProgram
     values: Tensor
+    log_likelihood: float
     run: Run
     survey: Survey
 
