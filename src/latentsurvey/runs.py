@@ -58,7 +58,7 @@ def run(config: Config, folder: Path, resume: bool = False, ranks: Ranks = ALONE
     """Fit `config`. Rank 0 writes the summary, metrics, resolved config, fit and TensorBoard events into `folder`."""
     if ranks.rank == 0:
         _require_usable(folder, resume)
-    settings = dict(config.data) | dict(config.fit) | {"distributed": ranks.size > 1}
+    settings: dict[str, Any] = dict(config.data) | dict(config.fit) | {"distributed": ranks.size > 1}
     settings["on_result"] = partial(_write, config=config, folder=folder)
     try:
         if config.path is None:

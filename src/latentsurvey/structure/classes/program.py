@@ -232,7 +232,7 @@ class ClassProgram(TabularProgram):
             return Starts(values, metrics)
         # These models have peaks that the plain one lacks, and the plain one's boundaries need not be theirs.
         tempered = self.layout.values(0.6 * self.layout.free(values[0]))
-        return Starts(torch.cat([values[:2], self.jittered(tempered, min(count or 4, 32), 0.4, generator)]))
+        return Starts(torch.cat([values[:2], self.jittered(tempered, min(count or 4, 32), 0.4, generator)]), metrics)
 
     def generic_values(self, generator: torch.Generator) -> Tensor:
         spread = self.assign(
