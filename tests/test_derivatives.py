@@ -30,6 +30,7 @@ MODELS = {
         [ls.Binary("a..c"), ls.Ordinal("p..r")], traits={"first": "a..c", "second": ["c", "p..r"]}
     ),
     "classes": ls.LatentClass(["a..d", "p"], classes=3, groups="group", measurement=["p"]),
+    "class covariates": ls.LatentClass([ls.Binary("a", covariates="age"), "b..e"], classes=2, covariates=["age", "site"]),
     "tilted classes": ls.LatentClass(
         [ls.Binary("a", random_effects="rater"), ls.Binary("b", covariates="age"), "c..d", ls.Continuous("y")],
         classes=YES_NO,

@@ -88,6 +88,11 @@ class JointTerm(Term):
         return len(self.places) if len(self.members) == 1 and not self.members[0].shifts else 0
 
     @property
+    def effort(self) -> float:
+        integrated = any(member.shifts.strangers for member in self.members)
+        return (12 if self.probit else 1.5 * len(self.places)) * (15 if integrated else 1)
+
+    @property
     def sources(self) -> list[Source]:
         return [member.source for member in self.members]
 

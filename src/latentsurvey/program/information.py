@@ -43,7 +43,7 @@ class Louis(Derivatives):
     def _chunks(self, rows: Data) -> Iterator[_Chunk]:
         mixture, values = self._mixture, self.values.to(self.dtype)
         # Outer products need long rows to run well, whatever that does to the cache.
-        least = 2048 if mixture.depth < 1000 else 256
+        least = 4096 if mixture.depth < 20 else 2048 if mixture.depth < 1000 else 256
         for chunk in rows.chunks(mixture.room.rows(max(mixture.depth, *(len(t.value) for t in self._tables)), least)):
             states = mixture.space.states(chunk, values)
             features = [table.features(chunk, self.dtype) for table in mixture.tables]
@@ -76,14 +76,32 @@ class Louis(Derivatives):
         for chunk in self._chunks(rows):
             yield self._average(chunk.posterior, chunk)
 
+    def _by_state(self, chunk: _Chunk) -> bool:
+        """Whether each state moves few of the values, as a class does, and the same ones in every row."""
+        fixed = all(own.places.shape[-1] == 1 and not own.effects for term in chunk.direct for own in term.inputs)
+        return fixed and not self._mixture.space.traits and self._tables[0].sparse and len(chunk.posterior) <= 100
+
+    def _subtract_squares(self, chunk: _Chunk, weights: Tensor, matrix: Arrow) -> None:
+        """Take away E[s sᵀ] state by state. Each one's gradient is a few multiples of features and direct slopes."""
+        table = self._tables[0]
+        for state, (weight, used) in enumerate(zip(weights, table.moved, strict=True)):
+            direct = [part for term in chunk.direct for part in term.in_state(state)]
+            sources = (
+                torch.cat([chunk.features[0], *(amounts for _, amounts in direct)]) if direct else chunk.features[0]
+            )
+            extra = torch.arange(len(chunk.features[0]), len(sources), device=weights.device)
+            value, source = (
+                torch.cat([table.value[used], *(places for places, _ in direct)]),
+                torch.cat([table.feature[used], extra]),
+            )
+            slope = torch.cat([table.slopes[used, state], torch.ones_like(extra)]).double()
+            square = ((sources * weight) @ sources.T)[source[:, None], source]
+            matrix.add_to_top(value[:, None], value, -square * slope[:, None] * slope)
+
     def _information(self, rows: Data) -> Arrow:
         mixture, effects = self._mixture, self.layout.effects
         matrix = Arrow.zeros(len(self.layout.shared), effects.blocks if effects else 1, self.values)
         moments = [torch.zeros_like(entries, dtype=torch.float64) for entries in self._entries]
-        # Where each state moves few of the values, as a class does, E[s sᵀ] is cheapest state by state.
-        by_state = not mixture.direct and self._tables[0].sparse
-        states, width = moments[0].shape
-        squares = moments[0].new_zeros(states * by_state, width, width)
         items = sum(term.items for term in mixture.terms)
         for chunk in self._chunks(rows):
             weights = chunk.posterior * chunk.counts
@@ -91,14 +109,12 @@ class Louis(Derivatives):
                 moment += chunk.states.to_nodes(at, weights, len(moment)) @ features.T
             for term in chunk.direct:
                 term.subtract_curvature(weights[:, None], matrix)
-            if by_state:
+            if self._by_state(chunk):
                 self._average(chunk.posterior, chunk).add_outer_products(chunk.counts, matrix)
-                for square, weight in zip(squares, weights, strict=True):
-                    square += (chunk.features[0] * weight) @ chunk.features[0].T
+                self._subtract_squares(chunk, weights, matrix)
             else:
                 for contrast in mixture.space.contrasts(chunk.posterior, chunk.states.points, items):
                     self._average(contrast, chunk).add_outer_products(-chunk.counts, matrix)
-        self._tables[0].subtract_squares(squares, matrix)
         for table, moment in zip(self._tables, moments, strict=True):
             table.subtract_curvature(moment, matrix)
         return matrix

@@ -16,6 +16,8 @@ from latentsurvey.program.layout import Layout
 
 T = TypeVar("T")
 
+_STRIP = 96
+
 
 @dataclass
 class Room:
@@ -59,7 +61,12 @@ class Vectors:
 
     def add_outer_products(self, weights: Tensor, matrix: Arrow) -> None:
         weighted = self.shared * weights
-        matrix.top[:, : len(weighted)] += weighted @ self.shared.T
+        # The product is symmetric, so strips from the diagonal on are all that need computing.
+        for start in range(0, len(weighted), _STRIP):
+            stop, size = start + _STRIP, len(weighted)
+            strip = weighted[start:stop] @ self.shared[start:].T
+            matrix.top[start : min(stop, size), start:size] += strip
+            matrix.top[stop:size, start : min(stop, size)] += strip[:, _STRIP:].T
         for position, amount in zip(self.positions, self.amounts, strict=True):
             matrix.top.scatter_add_(1, position.expand_as(weighted), (weighted * amount).double())
             matrix.add_to_blocks(position, self.positions, self.amounts * (amount * weights))

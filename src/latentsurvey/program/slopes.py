@@ -30,13 +30,26 @@ class TermSlopes:
         self.log_prob = log_prob.detach()
         self.first = [tensor.detach() for tensor in self._first]
 
+    @staticmethod
+    def _spelled_out(own: Input, places: Tensor, amounts: Tensor) -> tuple[Tensor, Tensor]:
+        """Derivatives in an input as those in its summands: places (entries, 1 or rows) and amounts (entries, rows)."""
+        amounts = amounts.unsqueeze(1)
+        if own.design is not None:
+            amounts = amounts * own.design.to(amounts.dtype)[:, None, None]
+        return places.expand(*amounts.shape[:-1], -1).flatten(0, -2), amounts.flatten(0, -2)
+
     def weighted(self, weights: Tensor) -> Iterator[tuple[Input, Tensor, Tensor]]:
-        """For each input, places (entries, 1 or rows) and Σ over states of `weights` times the derivative there."""
+        """For each input, its places and Σ over states of `weights` times the derivative there."""
         for own, first in zip(self.inputs, self.first, strict=True):
-            amounts = _summed(first * weights[:, None], -3, own.places).unsqueeze(1)
-            if own.design is not None:
-                amounts = amounts * own.design.to(amounts.dtype)[:, None, None]
-            yield own, own.places.expand(*amounts.shape[:-1], -1).flatten(0, -2), amounts.flatten(0, -2)
+            yield own, *self._spelled_out(own, own.places, _summed(first * weights[:, None], -3, own.places))
+
+    def in_state(self, state: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each input whose places are the same in all rows, those and the derivative there in one state."""
+        for own, first in zip(self.inputs, self.first, strict=True):
+            places, amounts = self._spelled_out(
+                own, own.places[:, :, state % own.places.shape[2], None], first[:, state, None]
+            )
+            yield places[:, 0], amounts
 
     @torch.enable_grad()
     def subtract_curvature(self, weights: Tensor, matrix: Arrow) -> None:
@@ -88,14 +101,9 @@ class TableSlopes:
         self.slopes = empty.new_zeros(len(empty), len(pairs)).scatter_add_(1, pair, torch.cat(slopes, 1)).T.to(dtype)
         self.value, self.feature = pairs // table.width, pairs % table.width
         self.sparse = bool(self.slopes.count_nonzero() <= 1.5 * len(pairs))
+        # The pairs that each node moves.
+        self.moved = [column.nonzero()[:, 0] for column in self.slopes.T] if self.sparse else []
 
     def subtract_curvature(self, moments: Tensor, matrix: Arrow) -> None:
         for term, block in zip(self._terms, moments.split(self._table.sizes, 1), strict=False):
             term.subtract_curvature(block.reshape(term.log_prob.shape), matrix)
-
-    def subtract_squares(self, squares: Tensor, matrix: Arrow) -> None:
-        """Take away Σ s sᵀ, given each node's weighted sum of the features' outer products."""
-        for square, slopes in zip(squares, self.slopes.T.double(), strict=False):
-            (used,) = slopes.nonzero(as_tuple=True)
-            value, feature, slope = self.value[used], self.feature[used], slopes[used]
-            matrix.add_to_top(value[:, None], value, -square[feature[:, None], feature] * slope[:, None] * slope)
