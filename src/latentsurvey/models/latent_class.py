@@ -75,7 +75,7 @@ class ClassModel(Model[R]):
             self.heterogeneity or any(i.covariates or i.random_effects for i in self.items)
         ):
             raise ValueError("link = 'probit' needs heterogeneity, or items with covariates or random effects")
-        usable = {"prevalence_concentration", "rates", *["coefficient_sd"] * bool(self.covariates or self.dependence)}
+        usable = self.structural_priors()
         for item in self.items:
             if getattr(item, "guessing", False):
                 raise ValueError("`guessing` has no meaning in a class model, where it is a false-positive rate")
@@ -89,6 +89,9 @@ class ClassModel(Model[R]):
             usable |= own
         self.priors.require_only(usable, "this model")
         return self
+
+    def structural_priors(self) -> set[str]:
+        return {"prevalence_concentration", "rates", *["coefficient_sd"] * bool(self.covariates or self.dependence)}
 
     def resolved(self, header: Sequence[str]) -> Self:
         model, dependence = super().resolved(header), []
