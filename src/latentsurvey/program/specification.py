@@ -4,9 +4,11 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
+import pandas as pd
 import torch
 
-from latentsurvey.data.coding import Coding, ItemRequest
+from latentsurvey.data.coding import Coded, Coding, ItemRequest, learn
+from latentsurvey.data.options import DataOptions
 from latentsurvey.data.rows import Data
 from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.program.program import Program, Tally
@@ -26,6 +28,20 @@ class Specification(Settings):
 
     def columns(self) -> list[str]:
         return [request.name for request in self.requests()]
+
+    def stored_columns(self) -> list[str]:
+        """The columns of the data that the items are made from."""
+        return self.columns()
+
+    def reading(self, options: DataOptions) -> DataOptions:
+        """The settings with which this model's data is read."""
+        return options
+
+    def learn(
+        self, frame: pd.DataFrame, factors: Sequence[str], options: DataOptions, numbers: Sequence[str]
+    ) -> tuple[Self, Coding, Coded]:
+        """The specification with what only the data could say, and the data with a row for each respondent."""
+        return self, *learn(frame, self.requests(), factors, options, numbers)
 
     @abstractmethod
     def factor_columns(self) -> list[str]:

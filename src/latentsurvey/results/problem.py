@@ -59,7 +59,8 @@ class Problem:
     def __init__(
         self, model: Specification, data: Any, reading: DataOptions, design: Design | None, options: FitOptions
     ) -> None:
-        self.model, self.source, self.reading, self.design, self.options = model, data, reading, design, options
+        self.model, self.source, self.design, self.options = model, data, design, options
+        self.reading = model.reading(reading)
         self.ranks = Ranks.of_process_group() if options.distributed else ALONE
         self._columns = DesignColumns(Design(), [])
         self._stream: stream.Stream | None = None
@@ -89,7 +90,7 @@ class Problem:
         self.model = self.model.resolved(header)
         self._columns = DesignColumns(self.design or Design(), header)
         conditions = dict.fromkeys([*self.model.factor_columns(), *self.model.covariate_columns()])
-        own = [*self.model.columns(), *conditions, *filter(None, [self.reading.counts])]
+        own = [*self.model.stored_columns(), *conditions, *filter(None, [self.reading.counts])]
         for column, uses in Counter(select(own, header)).items():
             if uses > 1:
                 raise InputError(f"The column {column!r} is used {uses} times. Check the ranges in `items`.")
@@ -104,14 +105,13 @@ class Problem:
             frame = source.load(self.source, self.reading, self._choose)
         factors, numbers = split_covariates(self.model, frame, self.reading.categorical)
         settings = (
-            self.model.requests(),
             [*factors, *self._columns.factors],
             self.reading,
             [*numbers, *self._columns.numbers],
         )
         if self._stream is not None:
-            return stream.learn_stream(self._stream, *settings, ranks.gather)
-        learned, self.coded = coding.learn(frame, *settings)
+            return stream.learn_stream(self._stream, self.model.requests(), *settings, ranks.gather)
+        self.model, learned, self.coded = self.model.learn(frame, *settings)
         return learned
 
     def _own_coded(self) -> Iterator[Coded]:

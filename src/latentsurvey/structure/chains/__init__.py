@@ -1,0 +1,1 @@
+"""Latent Markov chains: a class for each wave."""
