@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from latentsurvey.models.comparison import compare as compare
     from latentsurvey.models.item_response import ItemResponse as ItemResponse
     from latentsurvey.models.latent_class import LatentClass as LatentClass
+    from latentsurvey.models.latent_markov import LatentMarkov as LatentMarkov
     from latentsurvey.models.latent_path import LatentPath as LatentPath
     from latentsurvey.models.registry import load as load
     from latentsurvey.program.priors import Priors as Priors
@@ -36,7 +37,7 @@ _HOMES = {
     "errors": ["ConvergenceWarning", "InputError"],
     "examples": ["example"],
     "items": ["Binary", "Continuous", "Nominal", "Ordinal", "PartialCredit"],
-    "models.registry": ["CaptureRecapture", "Fit", "ItemResponse", "LatentClass", "load"],
+    "models.registry": ["CaptureRecapture", "Fit", "ItemResponse", "LatentClass", "LatentMarkov", "load"],
     "program.priors": ["Priors"],
 }
 

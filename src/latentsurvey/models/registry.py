@@ -18,6 +18,7 @@ from latentsurvey.models.base import Model
 from latentsurvey.models.capture_recapture import CaptureRecapture
 from latentsurvey.models.item_response import ItemResponse
 from latentsurvey.models.latent_class import LatentClass
+from latentsurvey.models.latent_markov import LatentMarkov
 from latentsurvey.models.latent_path import LatentPath
 from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.results import storage
@@ -28,6 +29,7 @@ KINDS: dict[str, type[Model[Any]]] = {
     "capture-recapture": CaptureRecapture,
     "item-response": ItemResponse,
     "latent-class": LatentClass,
+    "latent-markov": LatentMarkov,
     "latent-path": LatentPath,
 }
 
