@@ -25,11 +25,16 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 # What scripts/benchmark.py compares with, kept apart from the project's own dependencies.
-peers: .peers/jax/.installed .peers/polca/.installed
+peers: .peers/jax/.installed .peers/polca/.installed .peers/hmmlearn/.installed
 
 .peers/jax/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install theta-irt==0.1.1 numpyro==0.22.0 pandas pyarrow
+	touch $@
+
+.peers/hmmlearn/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install hmmlearn==0.3.3 pandas pyarrow
 	touch $@
 
 .peers/polca/.installed:

@@ -2,11 +2,15 @@
 
 import numpy as np
 
-from benchmarks import likelihood
+from benchmarks import likelihood, panels
 from benchmarks.sides import Result
 from benchmarks.workloads import Data
 
-_EVALUATORS = {"item-response": likelihood.trait, "latent-class": likelihood.classes}
+_EVALUATORS = {
+    "item-response": likelihood.trait,
+    "latent-class": likelihood.classes,
+    "latent-markov": panels.log_likelihood,
+}
 
 
 def convergence(*results: Result) -> list[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchmarks import class_models, measures
 from benchmarks.bench import Bench
 from benchmarks.measures import Peer, against_nuts, against_peer, against_reader, against_smaller, against_textbook
+from benchmarks.panels import Panel
 from benchmarks.report import Cost, Row, SpeedUp
 from benchmarks.workloads import Simulated, french
 
@@ -18,6 +19,7 @@ class Comparison(NamedTuple):
 
 THETA = Peer("theta-irt, estimates alone", "theta_irt.fit", "jax")
 POLCA = Peer("polca, one start", "polca.fit", "polca")
+HMMLEARN = Peer("hmmlearn, one start, estimates alone", "baum_welch.fit", "hmmlearn")
 
 BINARY_100K, BINARY_1M, BINARY_10M = (Simulated("binary", rows, 40) for rows in (10**5, 10**6, 10**7))
 
@@ -31,6 +33,8 @@ COMPARISONS = {
         partial(class_models.with_covariates, Simulated("classes", 10**5, 20)), SpeedUp(10)
     ),
     "bootstrap": Comparison(partial(class_models.bootstrap, seconds=10), Cost(1)),
+    "panel": Comparison(partial(against_peer, Panel(200_000, 8), HMMLEARN), SpeedUp(10)),
+    "waves": Comparison(partial(against_smaller, Panel(200_000, 32), Panel(200_000, 8)), Cost(5)),
     "read-parquet": Comparison(partial(against_reader, BINARY_1M, "pandas.read_parquet"), Cost()),
     "read-csv": Comparison(partial(against_reader, BINARY_1M, "pyarrow.csv.read_csv", csv=True), Cost()),
     "logging-french": Comparison(partial(measures.logging_cost, french), Cost(1.1)),
