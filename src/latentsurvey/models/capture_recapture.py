@@ -1,8 +1,10 @@
 """Population size from overlapping lists."""
 
+import itertools
 from collections.abc import Sequence
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
+import pandas as pd
 import pydantic
 
 from latentsurvey.data.coding import Coding
@@ -13,11 +15,23 @@ from latentsurvey.items.base import Item
 from latentsurvey.items.binary import Binary
 from latentsurvey.models import given
 from latentsurvey.models.latent_class import ClassModel
+from latentsurvey.program.covariates import Groups
 from latentsurvey.program.program import Tally
-from latentsurvey.results.class_fit import ListFit
 from latentsurvey.results.fit import Fit
+from latentsurvey.results.list_fit import ListFit
 from latentsurvey.structure.context import Context
 from latentsurvey.structure.lists.program import ListProgram
+
+# With more pairs of lists than this there are too many sets of them to fit all.
+_MOST_PAIRS = 6
+_STATISTICS = ("converged", "parameters", "log_likelihood", "aic", "bic", "l2", "df")
+
+
+def _pairwise_structures(lists: Sequence[str]) -> list[list[str]]:
+    """Two lists cannot show their own dependence."""
+    pairs = [":".join(pair) for pair in itertools.combinations(lists, 2) if len(lists) > 2]
+    sizes = range(len(pairs) + 1) if len(pairs) <= _MOST_PAIRS else (0, 1, len(pairs))
+    return [list(terms) for size in sizes for terms in itertools.combinations(pairs, size)]
 
 
 class CaptureRecapture(ClassModel[ListFit]):
@@ -82,7 +96,60 @@ class CaptureRecapture(ClassModel[ListFit]):
                 f"{unseen:,.0f} rows are on no list, and such people cannot have been seen. Remove them, or check that "
                 "each list's second category means listed."
             )
-        return super().tally(coding, data)
+        common, found = self.common(), dict(super().tally(coding, data))
+        absent = (found["answers"].sum(2) == 0) & (found["respondents"] > 0)[:, None]
+        for item, gaps in zip(coding.items, absent.T, strict=True):
+            if gaps.any() and item.name not in common.separate:
+                raise InputError(
+                    f"The list {item.name!r} is empty for a whole group. If it did not operate there, name it in "
+                    "`measurement`, so that it is not counted among that group's chances of being seen."
+                )
+        # Whoever is on a list without erroneous records is a member beyond doubt.
+        sound = [item.name not in self.erroneous for item in coding.items]
+        groups = Groups(coding, self.groups)
+        found["members"] = data.sum(
+            lambda rows: groups.of(rows).bincount(rows.counts * (rows.codes[sound] == 1).any(0), len(groups)).double()
+        ).cpu()
+        return found
+
+    def compare_dependence(
+        self, data: Any, structures: Sequence[str | Sequence[str]] | None = None, **settings: Any
+    ) -> pd.DataFrame:
+        """The population's size and the fit statistics under each structure of dependence, the lowest AIC first.
+
+        Parameters
+        ----------
+        data
+            As for `fit`.
+        structures
+            Each takes the place of `dependence`. By default they are all sets of pairs of up to four lists, and for
+            more lists independence, each pair, and all pairs, without those that are not identified.
+        **settings
+            As for `fit`, but the default `method` is ``"mle"``.
+        """
+
+        def fitted(terms: str | Sequence[str]) -> ListFit:
+            return type(self)(**dict(self) | {"dependence": terms}).fit(data, **{"method": "mle"} | settings)
+
+        if structures is None:
+            fits = [fitted([])]
+            for terms in _pairwise_structures(fits[0].model.columns())[1:]:
+                try:
+                    fits.append(fitted(terms))
+                except InputError as error:
+                    if "not identified" not in str(error):
+                        raise
+        elif isinstance(structures, str) or not (fits := [fitted(terms) for terms in structures]):
+            raise InputError("`structures` is a list of dependences, such as [[], ['A:B'], ['A:B', 'B:C']].")
+        records = {
+            ", ".join(dict(fit.model)["dependence"]) or "none": {
+                **fit.population().loc["population_size"].to_dict(),
+                **{name: fit.metrics[name] for name in _STATISTICS if name in fit.metrics},
+            }
+            for fit in fits
+        }
+        table = pd.DataFrame.from_dict(records, orient="index").rename_axis("dependence")
+        return table.rename(columns={"estimate": "population_size"}).sort_values("aic", kind="stable")
 
     def build(self, context: Context) -> ListProgram:
         return ListProgram(context, self.classes, self.errors(), list(self.erroneous))

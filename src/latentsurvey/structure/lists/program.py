@@ -18,6 +18,8 @@ from latentsurvey.structure.classes.program import ClassProgram
 from latentsurvey.structure.context import Context
 
 ERRONEOUS = "erroneous"
+# A share missed beyond this is an estimate that has run away.
+_UNBOUNDED = 0.999
 
 
 class ListProgram(ClassProgram):
@@ -100,7 +102,12 @@ class ListProgram(ClassProgram):
     def average(self, values: Tensor, rows: Rows) -> Tensor:
         lists = torch.eye(len(rows.codes), dtype=torch.int8, device=self.device)
         cases = [0 * lists[0] - 1, 0 * lists[0], *(2 * lists - 1)]
-        size, missed, *listed = (self._totals(self._members_with(values, rows, case), rows) for case in cases)
+        # A list holds nobody from a group in which it did not operate.
+        present = [1, 1, *(self.tally["answers"].sum(2) > 0).to(self.device)[self.groups.of(rows)].T]
+        size, missed, *listed = (
+            self._totals(self._members_with(values, rows, case) * own, rows)
+            for case, own in zip(cases, present, strict=True)
+        )
         coverage = torch.cat([(own / (size + 1e-300)) for own in (size - missed, *listed)], 1)
         return torch.cat([size, missed, coverage, 1 - coverage, super().average(values, rows)], 1)
 
@@ -115,6 +122,11 @@ class ListProgram(ClassProgram):
             1e-300
         )
 
+    def _certain(self, like: Tensor) -> Tensor:
+        """The members seen beyond doubt, in the whole population and then in each group."""
+        members = self.tally["members"].to(like) / self.weight_scale
+        return torch.cat([members.sum()[None], members])[: len(self._wholes)]
+
     def _missed(self, reported: Tensor) -> Tensor:
         parts = len(self._wholes)
         return reported[..., 2 * parts - len(self.groups) : 2 * parts]
@@ -127,7 +139,8 @@ class ListProgram(ClassProgram):
         rate = np.minimum(expected / weight * random.gamma(shape, 1 / shape, expected.shape), 1e18)
         drawn = reported.new_tensor(weight * random.poisson(rate))
         missed = torch.cat([drawn.sum(1, keepdim=True), drawn], 1)[:, :parts]
-        size, before = reported[:, :parts] - reported[:, parts : 2 * parts] + missed, reported[:, :parts]
+        before, certain = reported[:, :parts], self._certain(values)
+        size = missed + ((before - reported[:, parts : 2 * parts]).maximum(certain) if self._erroneous else certain)
         lists = len(self.coding.items) + 1
         # Those on a list are known, so coverage moves against the size.
         coverage = (
@@ -140,7 +153,11 @@ class ListProgram(ClassProgram):
         parts, reported, (weight, shape) = len(self._wholes), self.report(values), self._dispersion(values)
         own = weight * self._missed(reported) + self._missed(reported) ** 2 / shape.clamp_min(1e-300)
         variance[: 2 * parts] = torch.cat([own.sum()[None], own])[:parts].repeat(2)
-        floor[:parts] = reported[:parts] - reported[parts : 2 * parts]
+        floor[:parts], lists = self._certain(values), len(self.coding.items) + 1
+        coverage = reported[2 * parts : (2 + lists) * parts]
+        moved = coverage**2 * (variance[:parts] / reported[:parts] ** 2).nan_to_num(0).repeat(lists)
+        # A share that is all but 1 cannot spread further than it is from there.
+        variance[2 * parts : (2 + 2 * lists) * parts] = moved.minimum(coverage.minimum(1 - coverage) ** 2).repeat(2)
         return variance, floor
 
     def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Starts:
@@ -176,6 +193,17 @@ class ListProgram(ClassProgram):
         return super().possible(rows) & (rows.codes == 1).any(0)
 
     def notes(self, values: Tensor) -> list[str]:
-        if self.groups.column and not self.context.common.separate:
-            return ["The groups share their capture probabilities. For post-strata, set measurement = 'separate'."]
-        return []
+        answered, seen = self.tally["answers"].sum(2), self.tally["respondents"][:, None]
+        size, missed = self.report(values)[[0, len(self._wholes)]].tolist()
+        remarks = {
+            "The groups share their capture probabilities. For post-strata, set measurement = 'separate'.": (
+                self.groups.column and not self.context.common.separate
+            ),
+            "An empty cell is taken as a match that was not resolved, and not as a list that did not operate.": (
+                (answered > 0) & (answered < seen * (1 - 1e-9))
+            ).any(),
+            "Nearly everybody is estimated to be on no list. The lists overlap too little to bound the size.": (
+                missed > _UNBOUNDED * size
+            ),
+        }
+        return [remark for remark, holds in remarks.items() if holds]

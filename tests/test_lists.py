@@ -1,0 +1,152 @@
+"""Population sizes against closed forms, log-linear fits and simulated populations."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import minimize
+from scipy.special import betaln, expit, gammaln
+
+import latentsurvey as ls
+
+TWO = pd.DataFrame({"A": [1, 1, 0], "B": [1, 0, 1], "n": [60, 140, 30]})
+THREE = pd.DataFrame(list(itertools.product([0, 1], repeat=3))[1:], columns=list("ABC")).assign(
+    n=[90, 60, 45, 150, 70, 110, 95]
+)
+
+
+def size(fit, name="population_size"):
+    return fit.population().loc[name]
+
+
+def listed(chances, random, **columns):
+    """Those of a simulated population who are on some list. `chances` is (people, lists)."""
+    on = random.random(chances.shape) < chances
+    return pd.DataFrame(on.astype(int), columns=list("ABCDEF")[: on.shape[1]]).assign(**columns)[on.any(1)]
+
+
+def poisson_fit(table, terms):
+    """The size and its SD from a log-linear model, whose intercept is the log of the unseen cell."""
+    design = np.column_stack([np.ones(len(table)), *(table[term.split(":")].prod(axis=1) for term in terms)])
+    counts = table["n"].to_numpy()
+    beta = np.linalg.lstsq(design, np.log(counts))[0]
+    for _ in range(20):
+        means = np.exp(design @ beta)
+        covariance = np.linalg.inv(design.T * means @ design)
+        beta += covariance @ design.T @ (counts - means)
+    missed = np.exp(beta[0])
+    return counts.sum() + missed, np.sqrt(missed + missed**2 * covariance[0, 0])
+
+
+def test_two_lists_give_lincoln_petersen():
+    fit = ls.CaptureRecapture("A..B").fit(TWO, counts="n", method="mle")
+    assert size(fit)["estimate"] == pytest.approx(200 * 90 / 60)
+    assert size(fit)["sd"] == pytest.approx(np.sqrt(200 * 90 * 140 * 30 / 60**3), rel=1e-3)
+    assert size(fit, "undercount[A]")["estimate"] == pytest.approx(1 - 60 / 90)
+    # Those seen are known, so their share is as uncertain as the size.
+    assert size(fit, "coverage[any]")["sd"] == pytest.approx(230 / 300**2 * size(fit)["sd"], rel=0.1)
+    assert size(fit)["upper"] - 300 > 300 - size(fit)["lower"]
+
+
+def test_each_structure_of_dependence_gives_its_log_linear_estimate():
+    table = ls.CaptureRecapture("A..C").compare_dependence(THREE, counts="n")
+    assert len(table) == 8
+    assert table["aic"].is_monotonic_increasing
+    for terms, row in table.iterrows():
+        expected = poisson_fit(THREE, [*"ABC", *([] if terms == "none" else terms.split(", "))])
+        assert (row["population_size"], row["sd"]) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_dependence_of_two_lists_is_refused():
+    assert list(ls.CaptureRecapture("A..B").compare_dependence(TWO, counts="n").index) == ["none"]
+    with pytest.raises(ls.InputError, match="not identified"):
+        ls.CaptureRecapture("A..B").compare_dependence(TWO, [[], "A:B"], counts="n")
+
+
+def test_post_strata_add_up_their_own_estimates():
+    table = pd.concat([TWO.assign(age="old"), TWO.assign(age="young", n=[20, 30, 40])])
+    fit = ls.CaptureRecapture("A..B", groups="age", measurement="separate").fit(table, counts="n", method="mle")
+    assert size(fit, "population_size[young]")["estimate"] == pytest.approx(50 * 60 / 20)
+    assert size(fit)["estimate"] == pytest.approx(300 + 150)
+
+
+def test_a_list_that_did_not_operate_in_a_group():
+    table = pd.concat([TWO.assign(C=np.nan, area="x"), THREE.assign(area="y")])
+    with pytest.raises(ls.InputError, match="empty for a whole group"):
+        ls.CaptureRecapture([*"ABC"], groups="area").fit(table, counts="n")
+    fit = ls.CaptureRecapture([*"ABC"], groups="area", measurement="separate").fit(table, counts="n", method="mle")
+    assert size(fit, "population_size[x]")["estimate"] == pytest.approx(300)
+    assert size(fit, "coverage[C]")["estimate"] * size(fit)["estimate"] == pytest.approx(THREE["n"] @ THREE["C"])
+
+
+def test_covariates_give_the_estimate_of_huggins_and_alho():
+    random = np.random.default_rng(0)
+    x = random.normal(size=2000)
+    rows = listed(expit(x[:, None] * [1, 0.8] - [0, 0.5]), random, x=x)
+    on, x = rows[["A", "B"]].to_numpy(), rows[["x"]].to_numpy()
+
+    def parts(beta):
+        chances = expit(beta[:2] + x * beta[2:])
+        return np.where(on, chances, 1 - chances).prod(1), 1 - (1 - chances).prod(1)
+
+    best = minimize(lambda beta: -np.log(np.divide(*parts(beta))).sum(), np.zeros(4)).x
+    fit = ls.CaptureRecapture("A..B", covariates="x").fit(rows, method="mle")
+    assert size(fit)["estimate"] == pytest.approx((1 / parts(best)[1]).sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"heterogeneity": "shared"}, {"classes": 2}])
+def test_unequal_chances_are_corrected(settings):
+    random = np.random.default_rng(0)
+    trait = random.normal(size=(5000, 1)) if "heterogeneity" in settings else random.choice([-1, 1], (5000, 1))
+    rows = listed(expit(trait + np.linspace(-1.5, -0.5, 5)), random)
+    plain, found = (size(ls.CaptureRecapture("A..E", **own).fit(rows, method="mle")) for own in ({}, settings))
+    assert plain["upper"] < found["lower"] < 5000 < found["upper"]
+
+
+def test_erroneous_records_are_left_out_of_the_size():
+    rows = listed(np.tile([0.9, 0.7, 0.5], (5000, 1)), np.random.default_rng(0))
+    rows = pd.concat([rows, pd.DataFrame({"A": [1] * 300, "B": 0, "C": 0})])
+    found = size(ls.CaptureRecapture("A..C", erroneous="A").fit(rows, method="mle"))
+    assert (rows[["B", "C"]].sum(axis=1) > 0).sum() < found["lower"] < 5000 < found["upper"] < len(rows)
+    # The number of members seen is itself an estimate, and so is no floor.
+    assert found["estimate"] - found["lower"] > 1.5 * found["sd"]
+
+
+def test_weights_scale_the_size_and_nothing_else():
+    rows = TWO.loc[TWO.index.repeat(TWO["n"])].assign(w=10)
+    fit = ls.CaptureRecapture("A..B").fit(rows, design=ls.Design(weights="w"), method="mle")
+    assert size(fit)["estimate"] == pytest.approx(3000)
+    assert size(fit)["lower"] > 2300
+    assert size(fit, "coverage[A]")["estimate"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("method", ["mle", "svi"])
+def test_limits_stay_above_the_number_seen(method):
+    fit = ls.CaptureRecapture("A..B").fit(TWO.assign(n=[200, 2, 1]), counts="n", method=method)
+    assert 203 <= size(fit)["lower"] <= size(fit)["upper"] < 206
+
+
+def test_intervals_cover_the_size():
+    random, chances = np.random.default_rng(0), np.tile([0.6, 0.5], (300, 1))
+    found = pd.DataFrame(
+        size(ls.CaptureRecapture("A..B").fit(listed(chances, random), method="mle")) for _ in range(40)
+    )
+    # At a true 95%, fewer than 35 of 40 has a chance of 1.4%.
+    assert ((found["lower"] <= 300) & (found["upper"] >= 300)).sum() >= 35
+
+
+def test_lists_without_overlap_are_flagged():
+    fit = ls.CaptureRecapture("A..B").fit(TWO.assign(n=[0, 20, 10]), counts="n", method="mle")
+    assert any("overlap too little" in note for note in fit.notes)
+
+
+def test_the_posterior_of_two_lists_equals_its_integral():
+    # Beta(1/2, 1/2) priors, and one of 1 ÷ N on the size.
+    sizes = np.arange(230, 2000)
+    log_weights = gammaln(sizes) - gammaln(sizes - 229) + sum(betaln(n + 0.5, sizes - n + 0.5) for n in (200, 90))
+    weights = np.exp(log_weights - np.logaddexp.reduce(log_weights))
+    found = size(ls.CaptureRecapture("A..B").fit(TWO, counts="n"))
+    assert found["estimate"] == pytest.approx(weights @ sizes, abs=0.1 * found["sd"])
+    limits = sizes[np.searchsorted(weights.cumsum(), [0.025, 0.975])]
+    assert list(found[["lower", "upper"]]) == pytest.approx(limits, abs=0.25 * found["sd"])
