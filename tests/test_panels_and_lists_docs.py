@@ -1,0 +1,39 @@
+"""The claims of the two worked examples."""
+
+import re
+from pathlib import Path
+
+
+def run(page):
+    names = {}
+    text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, names)
+    return names
+
+
+def holds(row, value):
+    return row["lower"] < value < row["upper"]
+
+
+def test_the_labour_force_example_recovers_the_truth():
+    names = run("panels.md")
+    rate, flows, truth = names["rates"].loc["1", "unemployment"], names["flows"].loc["2"], names["truth"]
+    assert holds(rate, 0.06 / 0.66)
+    assert rate["observed[status]"] < rate["lower"]
+    for (origin, to), row in flows.iterrows():
+        assert (
+            abs(row["estimate"] - truth[f"prevalence[{origin}]"] * truth[f"transition[{origin},{to}]"]) < 3 * row["sd"]
+        )
+    movers = flows[[origin != to for origin, to in flows.index]].sum()
+    assert movers["observed[status]"] > 1.8 * movers["estimate"]
+
+
+def test_the_census_example_recovers_the_undercount():
+    names = run("lists.md")
+    population, structures = names["population"], names["structures"]
+    assert holds(population.loc["population_size"], 20_000)
+    assert holds(population.loc["undercount[census,owner]"], 0.03)
+    assert holds(population.loc["undercount[census,renter]"], 0.15)
+    assert structures.loc["none", "upper"] < 20_000
+    assert structures.loc["none", "aic"] > structures.loc["census:survey", "aic"] + 100
