@@ -38,7 +38,7 @@ class _Wide:
         self._table = table
         columns = FrameColumns(table.read(roles))
         respondent, item, self._answer = (columns[name] for name in roles)
-        self._respondents, self._index = _respondents(respondent)
+        self._respondents, self._index = respondent_places(respondent)
         coding, self._item_of_row = learn_factor(item.without_declared_missing())
         for column, places in ((respondent, self._respondents), (item, self._item_of_row)):
             if empty := np.count_nonzero(places < 0):
@@ -90,7 +90,7 @@ class _Wide:
         return listing([self._index[self._respondents[row]]])
 
 
-def _respondents(column: Column) -> tuple[NDArray[np.intp], "pd.Index[Any]"]:
+def respondent_places(column: Column) -> tuple[NDArray[np.intp], "pd.Index[Any]"]:
     """Each row's respondent, and the ids. Letter case counts: survey tools draw ids from both cases."""
     places, distinct = pd.factorize(column.series)
     ids = pd.Index(distinct.tolist(), name=column.name, tupleize_cols=False)

@@ -16,7 +16,7 @@ from latentsurvey.data.coding import Coded, Coding, ItemRequest
 from latentsurvey.data.factors import apply_factor, declare_factor, learn_factor
 from latentsurvey.data.labels import Label, label, listing
 from latentsurvey.data.levels import Levels
-from latentsurvey.data.long import _respondents
+from latentsurvey.data.long import respondent_places
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
 
@@ -125,7 +125,7 @@ class LongPanel:
     def places(self, frame: pd.DataFrame) -> tuple[NDArray[np.intp], "pd.Index[Any]"]:
         """(waves, respondents): each interview's row, or -1. Then the ids, in the order of their first rows."""
         columns = FrameColumns(frame)
-        who, ids = _respondents(columns[self.respondent])
+        who, ids = respondent_places(columns[self.respondent])
         when = apply_factor(declare_factor(self.wave, self.waves), columns[self.wave])
         if empty := np.count_nonzero(who < 0):
             raise InputError(f"Column {self.respondent!r} of the long data is empty in {empty:,} rows.")
