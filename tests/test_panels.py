@@ -6,9 +6,13 @@ import numpy as np
 import pandas as pd
 import pyro
 import pytest
+import torch
 from scipy.special import expit
 
 import latentsurvey as ls
+from latentsurvey.data.options import DataOptions
+from latentsurvey.inference.options import FitOptions
+from latentsurvey.results.problem import Problem
 
 WAVES, STATES = [1, 2, 3, 4], ["No", "Yes"]
 WIDE = [{"name": item, "waves": [f"{item}{wave}" for wave in WAVES]} for item in "AB"]
@@ -175,10 +179,34 @@ def test_simulated_long_data_recovers_its_parameters():
 
 
 def test_one_indicator_needs_three_waves(panel):
-    with pytest.raises(ls.InputError, match="not identified.*three waves"):
+    with pytest.raises(ls.InputError, match=r"not identified.*three waves"):
         ls.LatentMarkov({"name": "A", "waves": "A1..A2"}, classes=STATES).fit(widened(panel))
     fit = ls.LatentMarkov({"name": "A", "waves": "A1..A3"}, classes=STATES).fit(widened(panel), method="mle")
     assert_recovers(fit, {name: value for name, value in TRUTH.items() if "[B]" not in name})
+
+
+def test_the_fit_against_the_table_of_complete_answers():
+    wide = widened(simulated(1000, missed=0))
+    fit, counts = ls.LatentMarkov(WIDE, classes=STATES).fit(wide, method="mle"), wide.value_counts()
+    assert fit.metrics["l2"] == pytest.approx(2 * (counts @ np.log(counts / 1000) - fit.metrics["log_likelihood"]))
+    assert fit.metrics["df"] == 2**8 - 1 - 7
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"items": [ls.Continuous("y"), ls.Nominal("A")], "classes": 2, "transitions": "by-wave"},
+        {"groups": "sex", "measurement": "separate", "transition_covariates": "x", "stayers": True},
+    ],
+)
+def test_renaming_the_classes_changes_no_probability(panel, settings):
+    data = panel.assign(y=np.random.default_rng(0).normal(panel["B"] == "Yes"))
+    program = (problem := Problem(ls.LatentMarkov(**LONG | settings), data, DataOptions(), None, FitOptions())).program
+    values = program.generic_values(torch.Generator().manual_seed(0))[None]
+    renamed = program.wave._relabellings[-1].apply(values, torch.tensor([[1, 0]]))
+    likelihood = program.likelihood(values, problem.rows)
+    assert not renamed.equal(values)
+    torch.testing.assert_close(*(likelihood.log_prob(own, problem.rows) for own in (values, renamed)))
 
 
 @pytest.mark.parametrize(

@@ -127,9 +127,10 @@ class CaptureRecapture(ClassModel[ListFit]):
         **settings
             As for `fit`, but the default `method` is ``"mle"``.
         """
+        settings.setdefault("method", "mle")
 
         def fitted(terms: str | Sequence[str]) -> ListFit:
-            return type(self)(**dict(self) | {"dependence": terms}).fit(data, **{"method": "mle"} | settings)
+            return type(self)(**dict(self) | {"dependence": terms}).fit(data, **settings)
 
         if structures is None:
             fits = [fitted([])]

@@ -24,7 +24,7 @@ from latentsurvey.program.covariates import Groups, term_columns
 from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.program.program import Tally
 from latentsurvey.results.fit import Fit
-from latentsurvey.results.panel_fit import PanelFit
+from latentsurvey.results.panel_fit import PanelFit, PanelSpecification
 from latentsurvey.results.problem import split_covariates
 from latentsurvey.settings import Settings
 from latentsurvey.structure import context
@@ -42,7 +42,7 @@ class Ratio(Settings):
     among: Labels = pydantic.Field(min_length=1)
 
 
-class LatentMarkov(ClassModel[PanelFit]):
+class LatentMarkov(ClassModel[PanelFit], PanelSpecification):
     """A true class that moves between waves: P(y) = Σ_x P(x₁) Π_t P(x_t | x_t₋₁) Π_t Π_j P(y_jt | x_t).
 
     Parameters
@@ -103,7 +103,7 @@ class LatentMarkov(ClassModel[PanelFit]):
                     raise InputError("An item of a wide panel has a `name` and `waves`, and no `columns`.")
                 settings["wave_columns"] = {**settings.get("wave_columns", {}), name: rest.pop("waves")}
                 tables[at] = {"family": "nominal", "columns": name} | rest
-        super().__init__(tables or items, **settings)
+        super().__init__(items=tables or items, **settings)
 
     @pydantic.model_validator(mode="after")
     def _panel(self) -> Self:
@@ -140,7 +140,6 @@ class LatentMarkov(ClassModel[PanelFit]):
         return self.covariates if self.transition_covariates is None else self.transition_covariates
 
     def indicators(self) -> list[str]:
-        """The items' names, in a resolved specification."""
         return [name for item in self.items for name in item.columns]
 
     def long_panel(self) -> panels.LongPanel | None:
@@ -267,9 +266,7 @@ class LatentMarkov(ClassModel[PanelFit]):
         seed: int = 0,
     ) -> pd.DataFrame:
         """A complete panel, wide or long as the model is. Data in `respondents` has one row for each."""
-        wide, long = super().simulate(parameters, respondents, levels=levels, seed=seed), self.long_panel()
-        if long is None:
-            return wide
-        items = [name.removesuffix(end) for name in wide if name.endswith(end := panels.at_wave("", long.waves[0]))]
-        others = [name for name in wide if name not in {own for item in items for own in self._columns_of(item)}]
-        return long.lengthen(wide, items, others)
+        wide = super().simulate(parameters, respondents, levels=levels, seed=seed)
+        model = self.resolved([*self.implied_data(given.Given(parameters)).categories, *self.other_columns()])
+        long = model.long_panel()
+        return wide if long is None else long.lengthen(wide, model.indicators(), model.other_columns())

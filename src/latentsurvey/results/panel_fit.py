@@ -1,7 +1,8 @@
 """The result of fitting a panel."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,27 @@ from latentsurvey.analysis import panel_tables, simulation
 from latentsurvey.analysis.error_rates import error_rates
 from latentsurvey.data import coding, source
 from latentsurvey.data.options import DataOptions
+from latentsurvey.data.panels import LongPanel
 from latentsurvey.data.rows import Rows
+from latentsurvey.program.specification import Specification
 from latentsurvey.results.fit import Fit
 from latentsurvey.structure.chains.program import ChainProgram
 
-if TYPE_CHECKING:
-    from latentsurvey.models.latent_markov import LatentMarkov
+
+class PanelSpecification(Specification):
+    """What a panel's result needs from its resolved specification, to read long data."""
+
+    @abstractmethod
+    def indicators(self) -> list[str]:
+        """The items' names."""
+
+    @abstractmethod
+    def other_columns(self) -> list[str]:
+        """The columns of groups and covariates."""
+
+    @abstractmethod
+    def long_panel(self) -> LongPanel | None:
+        """None for a wide panel."""
 
 
 class PanelFit(Fit):
@@ -25,7 +41,7 @@ class PanelFit(Fit):
     `class[wave]`. With named classes its tables have a column `observed[item]` of the uncorrected figures.
     """
 
-    model: "LatentMarkov"
+    model: PanelSpecification
     _program: ChainProgram
 
     def error_rates(self) -> pd.DataFrame:
@@ -50,7 +66,8 @@ class PanelFit(Fit):
         if data is None or (long := self.model.long_panel()) is None:
             yield from super()._pieces(data, keep, reading)
             return
-        options = self.model.reading(DataOptions(**dict(self.data_options.for_new_data()) | reading))
+        settings = dict(self.data_options.for_new_data()) | {"text": [*self.data_options.text, *keep]}
+        options = self.model.reading(DataOptions(**settings | reading))
         known = long.long_coding(self._program.coding, self.model.indicators())
         names = [*self.model.stored_columns(), *self.model.other_columns(), *filter(None, [options.counts]), *keep]
         frame = source.load(data, options, lambda _: list(dict.fromkeys(names)))

@@ -6,6 +6,7 @@ from torch import Tensor
 from latentsurvey.data.rows import CPU, Rows
 from latentsurvey.kernels.linalg import normal
 from latentsurvey.kernels.rivals import rivals, same_peak
+from latentsurvey.program.names import Name
 from latentsurvey.program.program import Starts
 from latentsurvey.structure.chains.likelihood import Paths
 from latentsurvey.structure.classes.program import ClassProgram
@@ -20,7 +21,7 @@ def _seeds(wave: ClassProgram, paths: Paths, rows: Rows, generator: torch.Genera
     interviews = paths.dynamics.waves.interviews(rows).to(CPU)
     pooled = wave.starts(interviews.where(interviews.is_informative()).distinct().to(rows.device), 8, generator).values
     # A single indicator says nothing of the classes until the waves are linked.
-    classes, given = len(wave.classes), {}
+    classes, given = len(wave.classes), dict[Name, float]()
     for own in wave.indicators:
         size = len(own.unit.item.labels)
         favoured = wave.meanings.get(own.unit.place, [k * size // classes for k in range(classes)])

@@ -90,7 +90,7 @@ class ListProgram(ClassProgram):
         return torch.cat([by_group.sum(-1, keepdim=True), by_group], -1)[..., : len(self._wholes)]
 
     def _members_with(self, values: Tensor, rows: Rows, answers: Tensor) -> Tensor:
-        """(draws, rows): the members of the population whom each row stands for and who have these `answers` (items,)."""
+        """(draws, rows): the members whom each row stands for and who have these `answers` (items,)."""
         likelihood = self.scoring_likelihood(values, rows)
         joint = likelihood.log_joint(values, Rows(answers[:, None].expand_as(rows.codes), *rows.tensors()[1:]))
         return (
