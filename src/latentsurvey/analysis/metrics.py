@@ -37,7 +37,7 @@ def metrics(run: Run, outcome: Outcome) -> dict[str, Any]:
         "aic": 2 * penalised - 2 * outcome.log_likelihood,
         "bic": math.log(size) * penalised - 2 * outcome.log_likelihood,
     }
-    if isinstance(run.program, TabularProgram):
+    if isinstance(run.program, TabularProgram) and run.program.is_joint:
         found |= _against_table(run, run.program, outcome)
     if isinstance(run.program, ClassProgram):
         found |= entropy(run, run.program, outcome.values)

@@ -19,6 +19,11 @@ class TabularProgram(Program):
     def excludes_cells(self) -> bool:
         return False
 
+    @property
+    def is_joint(self) -> bool:
+        """Whether a row with gaps is a margin of complete ones, as in the saturated model."""
+        return True
+
     def possible(self, rows: Rows) -> Tensor:
         """Whether the model allows each row's answers."""
         return torch.ones_like(rows.counts, dtype=torch.bool)
