@@ -23,13 +23,13 @@ class ChainRelabelling(Relabelling):
         self._concentrations[layout.positions(declared.informed)] = layout.unit.new_tensor(
             [declared.parameters[name].prior_scale for name in declared.informed]
         )
+        self._kinds = self._interchangeable() if declared.constraints else plain._kinds
 
-    def apply(self, draws: Tensor, order: Tensor) -> Tensor:
-        relabelled, places = self._plain.apply(draws, order).clone(), self._square.flatten()
+    def _moved(self, draws: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+        (relabelled, kept), places = self._plain._moved(draws, order), self._square.flatten()
         sources = self._square[order[:, :, None], order[:, None]].flatten(1)
-        kept, moved = (relabelled != draws).any(1), draws.gather(1, sources)
+        moved = draws.gather(1, sources)
         relabelled[:, places] = moved
         relabelled = self._layout.consistent(relabelled)
-        kept &= (relabelled[:, places] - moved).abs().amax(1) < 1e-9
-        kept &= (self._concentrations[sources] == self._concentrations[places]).all(1)
-        return relabelled.where(kept[:, None], draws)
+        kept = kept & ((relabelled[:, places] - moved).abs().amax(1) < 1e-9)
+        return relabelled, kept & (self._concentrations[sources] == self._concentrations[places]).all(1)

@@ -14,7 +14,7 @@ from latentsurvey.data.rows import CPU, Data, Rows
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.nonresponse import Nonresponse
-from latentsurvey.program.program import Program, Starts
+from latentsurvey.program.program import Starts
 from latentsurvey.program.states import Classes
 from latentsurvey.structure.chains.flows import Flows, Ratios
 from latentsurvey.structure.chains.labels import ChainRelabelling
@@ -25,6 +25,7 @@ from latentsurvey.structure.chains.waves import Waves
 from latentsurvey.structure.classes.measurement import Errors
 from latentsurvey.structure.classes.program import ClassProgram
 from latentsurvey.structure.context import Context
+from latentsurvey.structure.tabular import TabularProgram
 
 
 class WaveProgram(ClassProgram):
@@ -43,7 +44,7 @@ class WaveProgram(ClassProgram):
         ]
 
 
-class ChainProgram(Program):
+class ChainProgram(TabularProgram):
     """Its rows are respondents, with a column for each item and wave. Those of `wave` are interviews."""
 
     ways_to_identify = (
@@ -75,6 +76,11 @@ class ChainProgram(Program):
     @property
     def needs_population(self) -> bool:
         return self.wave.needs_population or bool(len(self.wave.dynamics.covariates))
+
+    @property
+    def is_joint(self) -> bool:
+        # After a gap there is no previous answer, rather than an unknown one.
+        return len(self.waves.origins) == len(set(self.waves.origins.values()))
 
     @cached_property
     def _typical(self) -> tuple[Rows, Rows]:
@@ -112,7 +118,7 @@ class ChainProgram(Program):
             for k, name in enumerate(classes)
         }
         columns |= {f"class[{wave}]": pd.Index(self.wave.values).to_numpy()[path[t]] for t, wave in enumerate(waves)}
-        return columns | {"stayer": stayers[:, 0].sum(0) for stayers in by_kind[1:]}
+        return columns | ({"stayer": by_kind[1, :, 0].sum(0)} if len(by_kind) > 1 else {})
 
     def notes(self, values: Tensor) -> list[str]:
         return self.wave.notes(values)
