@@ -50,7 +50,8 @@ class Relabelling:
             for name in own
         ]
         self._priors = layout.unit.new_tensor(concentrations).view(len(names), len(classes)).T
-        self._kinds = self._interchangeable() if declared.constraints else torch.zeros_like(self.places[:, 0])
+        constrained = declared.constraints or any(not name.hidden for name in declared.fixed)
+        self._kinds = self._interchangeable() if constrained else torch.zeros_like(self.places[:, 0])
 
     def _interchangeable(self) -> Tensor:
         """(classes,): the first class that each can change places with."""
