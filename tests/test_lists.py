@@ -113,6 +113,14 @@ def test_erroneous_records_are_left_out_of_the_size():
     assert found["estimate"] - found["lower"] > 1.5 * found["sd"]
 
 
+def test_members_are_ranked_by_size_and_the_erroneous_class_stays_last():
+    random = np.random.default_rng(0)
+    rows = listed(np.where(random.random((5000, 1)) < 0.85, 0.3, 0.9) * np.ones(5), random)
+    rows = pd.concat([rows, pd.DataFrame({"A": [1] * 2000}).reindex(columns=[*"ABCDE"], fill_value=0)])
+    found = ls.CaptureRecapture("A..E", classes=2, erroneous="A").fit(rows, method="mle").summary()["estimate"]
+    assert found["prevalence[1]"] > found["prevalence[erroneous]"] > found["prevalence[2]"]
+
+
 def test_weights_scale_the_size_and_nothing_else():
     rows = TWO.loc[TWO.index.repeat(TWO["n"])].assign(w=10)
     fit = ls.CaptureRecapture("A..B").fit(rows, design=ls.Design(weights="w"), method="mle")

@@ -181,10 +181,6 @@ class ListProgram(ClassProgram):
         sizes = self.averages.by_group(self.mass(values[None, : len(self.layout.shared)], rows)[0], rows)
         return sizes.sum(1) if group is None else sizes[:, self.groups.labels.index(group)]
 
-    def _ranking(self, values: Tensor, group: str | None) -> Tensor:
-        members = self.sizes(values, group)[: self._members].argsort(descending=True, stable=True)
-        return torch.cat([members, torch.arange(self._members, len(self.classes), device=self.device)])
-
     @property
     def excludes_cells(self) -> bool:
         return True
