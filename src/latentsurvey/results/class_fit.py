@@ -199,12 +199,3 @@ class ClassFit(Fit):
             return fit.summary(), fit.metrics
 
         return sensitivity.sensitivity(self._program, refit, pair, log_odds_ratios, within)
-
-
-class ListFit(Fit):
-    """A fitted `CaptureRecapture`."""
-
-    def population(self) -> pd.DataFrame:
-        """The population's size, the number missed, and each list's coverage, overall and by group."""
-        rows = self._summary[self._summary["quantity"].isin(["population_size", "missed", "coverage", "undercount"])]
-        return rows[["estimate", "sd", "lower", "upper"]].copy()
