@@ -246,7 +246,18 @@ class Model(Specification, Generic[R]):
             None if log_dir is None else Path(log_dir).expanduser(),
             None if start is None else given.Given(start),
         )
-        return fit(cast(type[R], self.result_type), problem, known, started, folder, resume, on_result)
+        return self._solve(problem, known, started, folder, resume, on_result)
+
+    def _solve(
+        self,
+        problem: Problem,
+        start: Mapping[str, float] | None,
+        started: float,
+        log_dir: Path | None = None,
+        resume: bool = False,
+        on_result: Callable[[R], None] | None = None,
+    ) -> R:
+        return fit(cast(type[R], self.result_type), problem, start, started, log_dir, resume, on_result)
 
     def to_pyro(
         self,

@@ -57,6 +57,8 @@ class Fit:
     _fitted_data: coding.Coded | Path | None = None
     # The data as it was given, for analyses that need its other columns. It is never saved either.
     _source: Any = None
+    # Their coding, with the design's columns, whose labels are never saved either.
+    _fitted_coding: coding.Coding | None = None
 
     def summary(self) -> pd.DataFrame:
         """Each parameter's estimate, SD and 95% interval, its status, and the parts of its name."""

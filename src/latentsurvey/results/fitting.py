@@ -104,6 +104,7 @@ def fit(
         _summary=table,
         _fitted_data=problem.coded or Path(problem.source),
         _source=problem.source,
+        _fitted_coding=problem._coding,
     )
     if first and on_result is not None:
         on_result(fitted)
