@@ -1,19 +1,27 @@
 """Item-response models."""
 
-from collections.abc import Sequence
-from typing import ClassVar, Literal, Self
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
 
 import pydantic
+import torch
 
 from latentsurvey.data.columns import Selection, select
 from latentsurvey.data.labels import Label
 from latentsurvey.errors import InputError
+from latentsurvey.kernels.rotation import Rotation
 from latentsurvey.models import given
 from latentsurvey.models.base import Model
+from latentsurvey.program.constraints import Constraints
 from latentsurvey.program.nonresponse import indicator_name
 from latentsurvey.results.fit import Fit
+from latentsurvey.results.problem import Problem
 from latentsurvey.results.trait_fit import TraitFit
-from latentsurvey.structure.context import Context
+from latentsurvey.structure.context import Common, Context
+from latentsurvey.structure.traits.exploration import first_solution, rotated_solution
 from latentsurvey.structure.traits.program import TraitProgram
 
 MAX_TRAITS = 20
@@ -28,6 +36,12 @@ class ItemResponse(Model[TraitFit]):
         `Binary`, `Ordinal`, `PartialCredit`, `Nominal` and `Continuous` items.
     traits
         Each trait's name and the items that measure it. The traits are correlated. By default there is one.
+        A number asks for an exploratory model, in which every item measures each of the traits T1, T2, ….
+    rotation
+        For an exploratory model: ``"oblimin"`` (the default) or ``"geomin"``, which let the traits correlate, or
+        ``"varimax"``.
+    held
+        The values that settle the rotation. An exploratory fit finds them afresh, and records them in its `model`.
     anchor
         The item whose discrimination is positive, one for each trait. Without it a trait points the way of most items.
     free_scale
@@ -47,17 +61,28 @@ class ItemResponse(Model[TraitFit]):
     result_type: ClassVar[type[Fit]] = TraitFit
 
     kind: Literal["item-response"] = "item-response"
-    traits: dict[str, Selection] | None = pydantic.Field(default=None, min_length=1, max_length=MAX_TRAITS)
+    traits: dict[str, Selection] | Annotated[int, pydantic.Field(strict=True)] | None = None
+    rotation: Rotation | None = None
+    held: dict[str, float] | None = None
     anchor: str | list[str] | None = None
     free_scale: bool | None = None
 
     @pydantic.model_validator(mode="after")
     def _meaningful(self) -> Self:
-        if self.anchor is not None and len(self._anchors()) != len(self.traits or [None]):
+        size = self.traits if isinstance(self.traits, int) else 1 if self.traits is None else len(self.traits)
+        if not 1 <= size <= MAX_TRAITS:
+            raise ValueError(f"there can be from 1 to {MAX_TRAITS} `traits`, not {size}")
+        if self._explored():
+            for key in ("anchor", "free_scale", "groups", "fixed", "equal"):
+                if getattr(self, key):
+                    raise ValueError(f"`{key}` would not survive a rotation, so it needs `traits` with their items")
+        elif self.rotation or self.held:
+            raise ValueError("`rotation` and `held` need an exploratory model: set `traits` to a number above 1")
+        if self.anchor is not None and len(self._anchors()) != size:
             raise ValueError(f"`anchor` needs one item for each trait, in their order, not {self.anchor!r}")
-        if "answered" in (self.traits or {}):
+        if "answered" in self._named():
             raise ValueError("a trait cannot be called 'answered', which is a column of the scores")
-        usable = {"correlation_concentration"} if len(self.traits or {}) > 1 else set()
+        usable = {"correlation_concentration"} if size > 1 else set()
         for item in self.items:
             own = {"discrimination_sd", *item.prior_keys, *self.shift_priors(item)}
             item.priors.require_only(own, f"the {item.family} item {item.columns!r}")
@@ -68,14 +93,23 @@ class ItemResponse(Model[TraitFit]):
         )
         return self
 
+    def _named(self) -> dict[str, Selection]:
+        return self.traits if isinstance(self.traits, dict) else {}
+
+    def _explored(self) -> int:
+        """The number of traits in an exploratory model, and otherwise 0."""
+        return self.traits if isinstance(self.traits, int) and self.traits > 1 else 0
+
     def _anchors(self) -> list[str]:
         return [self.anchor] if isinstance(self.anchor, str) else self.anchor or []
 
     def resolved(self, header: Sequence[str]) -> Self:
         model = super().resolved(header)
-        traits = self.traits and {
-            name: model.own_items(columns, header, "traits") for name, columns in self.traits.items()
-        }
+        size, items = self._explored(), len(model.columns())
+        # Ledermann's bound: no more slopes than the items have correlations.
+        if size and (items <= size or (items - size) ** 2 < items + size):
+            raise InputError(f"The model is not identified: {items} items are too few to explore {size} traits.")
+        traits = {name: model.own_items(columns, header, "traits") for name, columns in self._named().items()}
         for column in (
             column for column in model.columns() if traits and not any(column in own for own in traits.values())
         ):
@@ -85,15 +119,51 @@ class ItemResponse(Model[TraitFit]):
             if anchor not in own or len(anchors) != len(self._anchors()):
                 raise InputError(f"The anchor {anchor!r} is not one of its trait's items.")
         return model.model_copy(
-            update={"traits": traits, "anchor": anchors[0] if len(anchors) == 1 else anchors or None}
+            update={"traits": traits or self.traits, "anchor": anchors[0] if len(anchors) == 1 else anchors or None}
         )
 
+    def common(self) -> Common:
+        common = super().common()
+        return replace(common, constraints=Constraints(self.held, (), common.constraints.rates)) if self.held else common
+
     def build(self, context: Context) -> TraitProgram:
+        explored = {f"T{place + 1}": self.columns() for place in range(self._explored())}
         traits = {
             name: [*columns, *(indicator_name(column) for column in self.nonresponse if column in columns)]
-            for name, columns in (self.traits or {"trait": self.columns()}).items()
+            for name, columns in (self._named() or explored or {"trait": self.columns()}).items()
         }
+        if explored:
+            return TraitProgram(context, traits, [], False, self.rotation or "oblimin")
         return TraitProgram(context, traits, self._anchors(), self.free_scale)
+
+    @staticmethod
+    def _holding(problem: Problem, held: Mapping[str, float]) -> Problem:
+        """The same rows under the model with these values held."""
+        other, program = copy.copy(problem), problem.program
+        other.model = problem.model.model_copy(update={"held": dict(held)})
+        other.program = other.model.program(problem.nonresponse, program.tally, program.device)
+        other.program.population, other.program.weight_scale = program.population, program.weight_scale
+        return other
+
+    def _solve(
+        self, problem: Problem, start: Mapping[str, float] | None, started: float, log_dir: Path | None, resume: bool
+    ) -> TraitFit:
+        """An exploratory model is fitted in a convenient rotation, rotated, and fitted again from there."""
+        if not self._explored():
+            return super()._solve(problem, start, started, log_dir, resume)
+        if start is not None:
+            raise InputError("An exploratory model finds its own `start`.")
+        free, generator = self._holding(problem, {}).program, torch.Generator().manual_seed(problem.options.seed)
+        assert isinstance(free, TraitProgram)
+        rough = first_solution(free, problem.rows.preview, generator)
+        # Only the estimate is needed of the first fit, so it takes the quickest way there.
+        first, method = self._holding(problem, rough.held), "mle" if problem.options.method == "mle" else "svi"
+        first.options = problem.options.model_copy(
+            update={"method": method, "guide": "auto", "refine": True, "draws": None}
+        )
+        estimates = given.Given(super()._solve(first, rough.start, started, None, False).summary())
+        final = rotated_solution(free, estimates, self.rotation or "oblimin", generator)
+        return super()._solve(self._holding(problem, final.held), final.start, started, log_dir, resume)
 
     def implied_data(self, parameters: given.Given) -> given.Implied:
         columns = dict.fromkeys(item for item, *_ in parameters.indices("discrimination", "threshold", "intercept"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import CPU, Data, Rows
+from latentsurvey.errors import InputError
 from latentsurvey.items.predictor import PredictorTerm
 from latentsurvey.program.declarations import Declarations
 from latentsurvey.program.likelihood import Likelihood
@@ -15,11 +16,12 @@ from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.names import Name
 from latentsurvey.program.nonresponse import item_rows
 from latentsurvey.program.program import Program, Starts
-from latentsurvey.program.sites import Parameter
+from latentsurvey.program.sites import Parameter, correlation_matrix
 from latentsurvey.structure.context import Context, Unit, blocks, stacked
 from latentsurvey.structure.traits.distribution import Distribution
 from latentsurvey.structure.traits.loadings import one_factor_loadings
 from latentsurvey.structure.traits.spaces import Integrator
+from latentsurvey.structure.traits.turning import can_turn
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class TraitProgram(Program):
     ----------
     traits : their names. A single trait has none in its parameters' names.
     measured : the items' parameters.
+    blocks : the same, as each of the `terms` holds them.
+    rotation : that of an exploratory model.
     """
 
     ways_to_identify = (
@@ -70,19 +74,23 @@ class TraitProgram(Program):
     )
 
     def __init__(
-        self, context: Context, traits: Mapping[str, Sequence[str]], anchors: Sequence[str], free_scale: bool | None
+        self,
+        context: Context,
+        traits: Mapping[str, Sequence[str]],
+        anchors: Sequence[str],
+        free_scale: bool | None,
+        rotation: str | None = None,
     ) -> None:
         super().__init__(context.nonresponse, context.tally, context.declared)
-        self.context, self.traits = context, list(traits)
+        self.context, self.traits, self.rotation = context, list(traits), rotation
         self._labels: list[str | None] = [*traits] if len(traits) > 1 else [None]
         self._anchors = dict(enumerate(anchors))
         measures = [(self._declare(unit, declared, traits), declared) for unit, declared in context.units()]
         self.measured = [measure for measure, declared in measures if declared is self.declared]
         distribution = Distribution(context, self._labels, *self._anchored(free_scale))
         self.layout = self.declared.layout()
-        self.terms = [
-            self._term(block) for block in blocks(self.measured, lambda m: (m.unit.kind, m.traits, len(m.own)))
-        ]
+        self.blocks = blocks(self.measured, lambda m: (m.unit.kind, m.traits, len(m.own)))
+        self.terms = [self._term(block) for block in self.blocks]
         self.distribution = distribution.term(self.layout)
         reach, factors = float(self.tally["reach"]), len(self.coding.factors)
         self._integrator = Integrator(
@@ -177,7 +185,8 @@ class TraitProgram(Program):
             given |= {name: sign * slope for name, slope in found.items()}
         return self.assign(self.neutral_values(), given)
 
-    def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Starts:
+    def margins(self, rows: Rows, generator: torch.Generator) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """In a sample: each item's category shares, its indicators (slope categories, rows), and the counts."""
         sample, places, items = rows.sample(8192, generator).to(CPU), item_rows(self.coding), self.coding.items
         codes = sample.codes.double().where(sample.codes >= 0, torch.nan)
         answers = [(codes if item.labels else sample.values)[places[item.name]] for item in items]
@@ -186,16 +195,24 @@ class TraitProgram(Program):
             (own == torch.arange(len(item.labels))[:, None]).double() @ sample.counts + 0.5
             for item, own in zip(items, answers, strict=True)
         ]
+        specs = self.context.common.items
+        indicators = [specs[i.name].indicators(own, len(i.labels)) for i, own in zip(items, answers, strict=True)]
+        return [total / total.sum() for total in totals], indicators, sample.counts
+
+    def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Starts:
+        if self.rotation and not self.declared.constraints:
+            raise InputError("An exploratory model has no rotation until it is fitted. Use the `model` of its fit.")
+        shares, all_indicators, counts = self.margins(rows, generator)
         correlations = []
         for trait in range(len(self.traits)):
             units = {m.unit.place: m.unit for m in self.measured if trait in m.traits}
-            indicators = [unit.spec.indicators(answers[place], len(unit.item.labels)) for place, unit in units.items()]
+            indicators = [all_indicators[place] for place in units]
             sizes = [len(own) for own in indicators]
             loadings = one_factor_loadings(
-                torch.cat(indicators), torch.repeat_interleave(torch.tensor(sizes)), sample.counts
+                torch.cat(indicators), torch.repeat_interleave(torch.tensor(sizes)), counts
             )
             correlations.append({place: own.tolist() for place, own in zip(units, loadings.split(sizes), strict=True)})
-        first = self._from_margins([total / total.sum() for total in totals], correlations)
+        first = self._from_margins(shares, correlations)
         return Starts(torch.cat([first[None], self.jittered(first, (count or 1) - 1, 0.3, generator)]))
 
     def generic_values(self, generator: torch.Generator) -> Tensor:
@@ -210,8 +227,32 @@ class TraitProgram(Program):
     def identifying_likelihood(self, values: Tensor, rows: Rows) -> Likelihood:
         return self._integrator.identifying(values[None], rows)
 
+    def correlations(self, values: Tensor) -> Tensor:
+        """(..., traits, traits)"""
+        return correlation_matrix(values[..., :0] if self.distribution is None else values[..., self.distribution.correlations])
+
+    def require_usable(self, data: Data) -> None:
+        if self.distribution is None or self.rotation or all(len(m.traits) == 1 for m in self.measured):
+            return
+        layout, values = self.layout, self.generic_values(torch.Generator().manual_seed(0))
+        slopes = [
+            [layout.position(m.slopes_on(t)[row]) if t in m.traits else -1 for t in range(len(self.traits))]
+            for m in self.measured
+            for row in range(len(m.slopes) // len(m.traits))
+        ]
+        if can_turn(slopes, self.distribution.correlations.tolist(), values, layout.sampled, self.correlations(values)):
+            raise InputError(
+                "The model is not identified: its traits can be rotated without changing the fit. Give each trait an "
+                "item of its own, fix their correlations at 0, or set `traits` to a number for an exploratory model."
+            )
+
     def is_identified(self) -> bool:
-        """Several traits without cross-loadings or constraints, each with three items. Importance draws would blur a rank."""
+        """An exploratory model, whose size is checked, or several traits with three items each and no cross-loadings.
+
+        Importance draws would blur a rank.
+        """
+        if self.rotation:
+            return True
         plain = (
             all(len(m.traits) == 1 and not m.unit.spec.covariates for m in self.measured)
             and not self.context.common.covariates
@@ -244,6 +285,10 @@ class TraitProgram(Program):
 
     def notes(self, values: Tensor) -> list[str]:
         notes = self.context.empty_categories()
+        if self.rotation:
+            held = [name for name in self.declared.fixed if name.quantity == "discrimination"]
+            markers = ", ".join(dict.fromkeys(str(name.part("item")) for name in held))
+            return [*notes, f"The rotation is {self.rotation}. Intervals take the fixed slopes of {markers} as known."]
         for label, direction in zip(self._labels, self._directions, strict=True):
             if direction.anchor is None and direction.odd is not None:
                 scale, upward = label or "the scale", int((values[direction.voters] > 0).sum())
