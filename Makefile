@@ -25,7 +25,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 # What scripts/benchmark.py compares with, kept apart from the project's own dependencies.
-peers: .peers/jax/.installed .peers/polca/.installed .peers/hmmlearn/.installed
+peers: .peers/jax/.installed .peers/polca/.installed .peers/hmmlearn/.installed .peers/mirt/.installed .peers/torch/.installed
 
 .peers/jax/.installed:
 	$(PYTHON) -m venv $(@D)
@@ -40,4 +40,16 @@ peers: .peers/jax/.installed .peers/polca/.installed .peers/hmmlearn/.installed
 .peers/polca/.installed:
 	$(PYTHON312) -m venv $(@D)
 	$(@D)/bin/python -m pip install polca==0.4.0
+	touch $@
+
+.peers/mirt/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install mirt==1.2.0 pandas pyarrow
+	touch $@
+
+# PyTorch comes first, so that deepirtools runs on the release that latentsurvey does.
+.peers/torch/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -c constraints.txt torch
+	$(@D)/bin/python -m pip install deepirtools==0.2.1 "setuptools<80" pandas pyarrow
 	touch $@

@@ -14,7 +14,7 @@ from benchmarks.comparisons import COMPARISONS
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
-PEERS = ("jax", "polca", "hmmlearn")
+PEERS = ("jax", "polca", "hmmlearn", "mirt", "torch")
 
 
 def arguments() -> argparse.Namespace:

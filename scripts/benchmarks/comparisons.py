@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import class_models, measures
+from benchmarks import class_models, measures, traits
 from benchmarks.bench import Bench
 from benchmarks.measures import Peer, against_nuts, against_peer, against_reader, against_smaller, against_textbook
 from benchmarks.panels import Panel
@@ -22,11 +22,16 @@ POLCA = Peer("polca, one start", "polca.fit", "polca")
 HMMLEARN = Peer("hmmlearn, one start, estimates alone", "baum_welch.fit", "hmmlearn")
 
 BINARY_100K, BINARY_1M, BINARY_10M = (Simulated("binary", rows, 40) for rows in (10**5, 10**6, 10**7))
+TRAITS = Simulated("traits", 10**5, 50)
 
 COMPARISONS = {
     "french": Comparison(partial(against_nuts, integrated=False), SpeedUp(20)),
     "french-grid": Comparison(partial(against_nuts, integrated=True), SpeedUp()),
     "binary": Comparison(partial(against_peer, BINARY_1M, THETA), SpeedUp(10)),
+    "graded": Comparison(partial(traits.against_mirt, Simulated("graded", 200_000, 30)), SpeedUp(15)),
+    "traits": Comparison(partial(traits.against_deepirtools, TRAITS, "marginal"), SpeedUp(12)),
+    "traits-amortized": Comparison(partial(traits.against_deepirtools, TRAITS, "amortized"), SpeedUp(8)),
+    "scoring": Comparison(partial(traits.scoring_cost, BINARY_1M), Cost(1)),
     "classes-100k": Comparison(partial(against_peer, Simulated("classes", 10**5, 20), POLCA), SpeedUp(15)),
     "classes-1m": Comparison(partial(against_peer, Simulated("classes", 10**6, 20), POLCA), SpeedUp(50)),
     "classes-covariates": Comparison(

@@ -42,8 +42,11 @@ class Simulated:
 
     def __call__(self, bench: Bench) -> Data:
         rows, items = max(round(self.rows * bench.scale), FEWEST_ROWS), f"Q1..Q{self.items}"
+        fifth = self.items // 5
         models = {
             "binary": {"kind": "item-response", "items": [{"columns": items, "family": "binary"}]},
+            "graded": (graded := {"kind": "item-response", "items": [{"columns": items, "family": "ordinal"}]}),
+            "traits": graded | {"traits": {f"T{t + 1}": f"Q{t * fifth + 1}..Q{(t + 1) * fifth}" for t in range(5)}},
             "mixed": _rated(items, "rating"),
             "classes": {"kind": "latent-class", "items": items, "classes": 5},
         }

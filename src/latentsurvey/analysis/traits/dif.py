@@ -1,0 +1,98 @@
+"""Differential item functioning, from a fit in which some items have their own parameters in each group."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from latentsurvey.analysis.traits.curves import Curves, curves
+from latentsurvey.analysis.traits.posteriors import normal_points
+from latentsurvey.analysis.traits.intervals import critical_multiple
+from latentsurvey.data.rows import Rows
+from latentsurvey.inference.run import Outcome
+from latentsurvey.items.predictor import PredictorTerm
+from latentsurvey.structure.traits.program import TraitProgram
+
+_PAIRS, _DRAWS = 128, 200
+COLUMNS = ["reference", "difference", "sd", "lower", "upper", "absolute_difference", "effect_size", "statistic", "df", "p_value", "status"]
+
+
+def _population(program: TraitProgram, values: Tensor, rows: Rows, group: int) -> Tensor:
+    """(traits, points, 1): the traits of a group, with the spread that its covariates add."""
+    members = rows.where(program.context.groups.of(rows) == group).draw(4096, torch.Generator().manual_seed(0))
+    assert program.distribution is not None
+    means, roots = program.distribution.moments(values, members := members.to(values.device))
+    shares = members.counts / members.total
+    centred = means - (means @ shares)[:, None]
+    root = torch.linalg.cholesky(roots[..., 0] @ roots[..., 0].T + (centred * shares) @ centred.T)
+    return ((means @ shares)[:, None] + root @ normal_points(len(means), _PAIRS, values))[..., None]
+
+
+def _wald(difference: Tensor, draws: Tensor, design_df: float | None) -> dict[str, float]:
+    """Parameters that are tied or fixed across the groups do not count. Under a design it is Korn and Graubard's F."""
+    from scipy.special import chdtrc, fdtrc  # slow to import
+
+    free = draws.std(0) > 1e-12
+    if not (df := int(free.sum())):
+        return {"statistic": math.nan, "df": 0, "p_value": math.nan}
+    covariance = draws[:, free].T.cov(correction=0).view(df, df)
+    statistic = float(difference[free] @ torch.linalg.pinv(covariance, hermitian=True) @ difference[free])
+    left = 0.0 if design_df is None else design_df - df + 1
+    p_value = chdtrc(df, statistic) if design_df is None else fdtrc(df, left, statistic * left / (design_df * df))
+    return {"statistic": statistic, "df": df, "p_value": float(p_value)}
+
+
+def _sizes(
+    term: PredictorTerm, pair: list[int], unit: float, outcome: Outcome, points: Tensor, critical: float
+) -> dict[str, float]:
+    """How the expected answers of the term's items `pair`, the reference and the other, differ over `points`."""
+
+    def gap(own: Curves) -> Tensor:
+        return own.mean[:, pair[1], 0] - own.mean[:, pair[0], 0]
+
+    at = curves(term, outcome.values, points)
+    if term.family.scale == "nominal":
+        one, other = at.log_probs[:, :, pair, 0].exp().unbind(2)
+        return {"absolute_difference": float((one - other).abs().sum(0).mean() / 2)}
+    spread = (at.variance[:, pair[0]].mean() + at.mean[:, pair[0]].var(correction=0)).sqrt()
+    draws = outcome.joint_draws[:: max(1, len(outcome.effects) // _DRAWS)]
+    sd = unit * float(torch.stack([gap(curves(term, values, points)).mean() for values in draws]).std())
+    difference, absolute = unit * float(gap(at).mean()), float(gap(at).abs().mean())
+    return {
+        "difference": difference,
+        "sd": sd,
+        "lower": difference - critical * sd,
+        "upper": difference + critical * sd,
+        "absolute_difference": unit * absolute,
+        "effect_size": absolute / float(spread),
+    }
+
+
+def compare_groups(
+    program: TraitProgram, outcome: Outcome, summary: pd.DataFrame, metrics: Mapping[str, Any], rows: Rows
+) -> Iterator[dict[str, Any]]:
+    """A record for each separate item in each group but the first that was asked it."""
+    layout, populations = program.layout, dict[int, Tensor]()
+    for term, block in zip(program.terms, program.blocks, strict=True):
+        references: dict[int, int] = {}
+        for at, measure in enumerate(block):
+            unit = measure.unit
+            if unit.group is None or references.setdefault(unit.place, at) == at:
+                continue
+            pair = [references[unit.place], at]
+            if unit.group not in populations:
+                populations[unit.group] = _population(program, outcome.values, rows, unit.group)
+            one, other = ([name for name in (*block[side].slopes, *block[side].own) if not name.hidden] for side in pair)
+            first, second = layout.positions(one), layout.positions(other)
+            difference, draws = (own[..., second] - own[..., first] for own in (outcome.values, outcome.draws))
+            record = {"item": unit.item.name, "group": unit.label, "reference": block[pair[0]].unit.label}
+            sizes = _sizes(term, pair, unit.item.sd, outcome, populations[unit.group], critical_multiple(metrics))
+            test = _wald(difference, draws, metrics.get("design_df"))
+            boundary = (summary.loc[[str(name) for name in (*one, *other)], "status"] == "boundary").any()
+            status = "not converged" if not metrics["converged"] else "boundary" if boundary else "ok"
+            if status != "ok":
+                test |= dict.fromkeys(["statistic", "p_value", "sd", "lower", "upper"], math.nan)
+            yield record | sizes | test | {"status": status if test["df"] or status != "ok" else "fixed"}
