@@ -1,7 +1,7 @@
 """Item-response models."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
@@ -146,11 +146,11 @@ class ItemResponse(Model[TraitFit]):
         return other
 
     def _solve(
-        self, problem: Problem, start: Mapping[str, float] | None, started: float, log_dir: Path | None, resume: bool
+        self, problem: Problem, start: Mapping[str, float] | None, started: float, log_dir: Path | None = None, resume: bool = False, on_result: Callable[[TraitFit], None] | None = None,
     ) -> TraitFit:
         """An exploratory model is fitted in a convenient rotation, rotated, and fitted again from there."""
         if not self._explored():
-            return super()._solve(problem, start, started, log_dir, resume)
+            return super()._solve(problem, start, started, log_dir, resume, on_result)
         if start is not None:
             raise InputError("An exploratory model finds its own `start`.")
         free, generator = self._holding(problem, {}).program, torch.Generator().manual_seed(problem.options.seed)
@@ -161,9 +161,9 @@ class ItemResponse(Model[TraitFit]):
         first.options = problem.options.model_copy(
             update={"method": method, "guide": "auto", "refine": True, "draws": None}
         )
-        estimates = given.Given(super()._solve(first, rough.start, started, None, False).summary())
+        estimates = given.Given(super()._solve(first, rough.start, started).summary())
         final = rotated_solution(free, estimates, self.rotation or "oblimin", generator)
-        return super()._solve(self._holding(problem, final.held), final.start, started, log_dir, resume)
+        return super()._solve(self._holding(problem, final.held), final.start, started, log_dir, resume, on_result)
 
     def implied_data(self, parameters: given.Given) -> given.Implied:
         columns = dict.fromkeys(item for item, *_ in parameters.indices("discrimination", "threshold", "intercept"))
