@@ -34,6 +34,8 @@ _NEWTON_STEPS = 3
 def _shifts(rows: Rows, traits: int) -> Tensor:
     """(traits, rows): numbers in [0, 1) that look random, but depend on a row's answers alone."""
     digits = torch.cat([rows.codes.double(), (1024 * rows.values.nan_to_num(0.5)).round(), rows.factors.double()])
+    # Without this a row of first categories has no shift, and draws the far corner, whose weight swamps the rest.
+    digits = digits + 2
     # Whole numbers this small multiply and add exactly, in whatever order.
     multipliers = torch.randint(2**24, (traits, len(digits)), generator=torch.Generator().manual_seed(0)).to(digits)
     return (multipliers @ digits).remainder(2**20 - 3) / (2**20 - 3)
