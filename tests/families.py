@@ -52,7 +52,9 @@ def parameters(specs, seed=0):
     for item, (family, size, traits) in specs.items():
         for trait in traits or [None]:
             for c in range(1, size) if family == "nominal" else [None]:
-                found[_name("discrimination", item, c, trait)] = rng.uniform(1, 1.8) * (c or 1) ** 0.5 / len(traits or "1")
+                found[_name("discrimination", item, c, trait)] = (
+                    rng.uniform(1, 1.8) * (c or 1) ** 0.5 / len(traits or "1")
+                )
         if family == "continuous":
             found |= {f"intercept[{item}]": 10.0, f"residual_sd[{item}]": 1.5}
         elif family in ("binary", "guessing"):
@@ -60,7 +62,9 @@ def parameters(specs, seed=0):
             found |= {f"guessing[{item}]": 0.2} if family == "guessing" else {}
         else:
             cuts = 1.2 * (np.arange(1, size) - size / 2) + rng.uniform(-0.5, 0.5)
-            found |= {_name("intercept" if family == "nominal" else "threshold", item, c): x for c, x in enumerate(cuts, 1)}
+            found |= {
+                _name("intercept" if family == "nominal" else "threshold", item, c): x for c, x in enumerate(cuts, 1)
+            }
     return found
 
 

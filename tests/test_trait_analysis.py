@@ -49,7 +49,9 @@ def test_plausible_values_follow_the_posterior():
     assert drawn.index.equals(data.index)
     assert drawn.stack().is_unique
     cumulative = posterior(fit, data).cumsum(1)
-    ranks = [np.interp(x, NODES + 0.05, row) for own, row in zip(drawn.to_numpy(), cumulative, strict=True) for x in own]
+    ranks = [
+        np.interp(x, NODES + 0.05, row) for own, row in zip(drawn.to_numpy(), cumulative, strict=True) for x in own
+    ]
     assert stats.kstest(ranks, "uniform").statistic < 0.02
     pd.testing.assert_frame_equal(drawn, fit.plausible_values(data, draws=8))
 
@@ -120,7 +122,7 @@ def test_information_is_minus_the_expected_curvature():
 
 def test_the_best_items_depend_on_the_range():
     specs = alike("binary", 2, 6)
-    truth = {name: 1.8 for name in families.parameters(specs)} | {f"threshold[Q{j}]": j - 3.5 for j in range(1, 7)}
+    truth = dict.fromkeys(families.parameters(specs), 1.8) | {f"threshold[Q{j}]": j - 3.5 for j in range(1, 7)}
     rng = np.random.default_rng(0)
     fit = families.model(specs, equal="discrimination").fit(families.answers(truth, specs, rng.normal(size=2000), rng))
     assert list(fit.best_items(2, (1, 3)).index) == ["Q6", "Q5"]
@@ -147,7 +149,11 @@ def test_residual_statistics_are_those_of_a_dense_grid():
             table, score = families.probabilities(p, item, spec, NODES), np.arange(spec.size)
             if item == "n":
                 score = np.array([0, p["discrimination[n,1]"], p["discrimination[n,2]"]])
-            mean, variance, y = score @ table, score**2 @ table - (score @ table) ** 2, data[item].map(dict(enumerate(score)))
+            mean, variance, y = (
+                score @ table,
+                score**2 @ table - (score @ table) ** 2,
+                data[item].map(dict(enumerate(score))),
+            )
         else:
             mean, variance, y = p["intercept[c]"] + p["discrimination[c]"] * NODES, p["residual_sd[c]"] ** 2, data[item]
         residuals[item] = y.to_numpy()[:, None] - mean
@@ -159,6 +165,19 @@ def test_residual_statistics_are_those_of_a_dense_grid():
     one, other = residuals["o"] + 0 * residuals["c"], residuals["c"] + 0 * residuals["o"]
     expected = np.nansum(weights * one * other) / np.sqrt(np.nansum(weights * one**2) * np.nansum(weights * other**2))
     assert fit.residual_correlations().loc["o", "c"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_lz_is_the_standardised_log_likelihood():
+    data = simple(500).drop(columns="g")
+    fit = families.model(GRADED).fit(data, method="mle")
+    weights = special.softmax(families.log_joint(estimates(fit), GRADED, data), 1)
+    tables = np.array([families.probabilities(estimates(fit), *item, NODES) for item in GRADED.items()])
+    means = (tables * np.log(tables)).sum(1)
+    variance = ((tables * np.log(tables) ** 2).sum(1) - means**2).sum(0)
+    excess = families.log_conditional(estimates(fit), GRADED, data, NODES) - means.sum(0)
+    np.testing.assert_allclose(
+        fit.person_fit()["lz"], (weights * excess).sum(1) / np.sqrt(weights @ variance), atol=0.01
+    )
 
 
 def test_a_true_model_passes_its_checks():
@@ -174,15 +193,17 @@ def test_a_true_model_passes_its_checks():
 def test_checks_find_a_bent_item_a_dependent_pair_and_careless_respondents():
     specs, rng, n = alike("ordinal", 3, 12), np.random.default_rng(0), 3000
     trait, shared = rng.normal(size=n), rng.normal(0, 1.5, n)
-    data = families.answers(families.parameters(specs), specs, trait, rng, {"Q1": shared, "Q2": shared, "Q3": trait**2 - 1})
+    data = families.answers(
+        families.parameters(specs), specs, trait, rng, {"Q1": shared, "Q2": shared, "Q3": trait**2 - 1}
+    )
     data.iloc[:100] = 2 * rng.integers(2, size=(100, 12))
     fit = families.model(specs).fit(surveys.with_gaps(data, 0.15), method="mle")
     assert fit.item_fit()["rmsd"].idxmax() == "Q3"
     assert (fit.residual_correlations() - np.eye(12)).stack().idxmax() == ("Q1", "Q2")
     checks = fit.predictive_checks(draws=20).loc["correlation"]
     assert checks["difference"].idxmax() == ("Q1", "Q2")
-    lz = fit.person_fit()["lz"]
-    assert lz[:100].mean() < -1 < -0.1 < lz[100:].mean()
+    infit = fit.person_fit()["infit"]
+    assert infit[100:].mean() < 1 < 1.3 < infit[:100].mean()
 
 
 def summed(fit, *data):
@@ -268,7 +289,9 @@ def test_the_interviewer_report_follows_the_draws(fitted):
     parts = draws[["effect_sd[rating,interviewer]", "discrimination[rating]", "residual_sd[rating]"]] ** 2
     share = parts.iloc[:, 0] / parts.sum(axis=1)
     expected = [share.mean(), *share.quantile([0.025, 0.975])]
-    np.testing.assert_allclose(variance.loc[("rating", "interviewer"), ["share", "lower", "upper"]], expected, rtol=1e-6)
+    np.testing.assert_allclose(
+        variance.loc[("rating", "interviewer"), ["share", "lower", "upper"]], expected, rtol=1e-6
+    )
     assert expected[1] < 1.5**2 / (1.5**2 + 8) < expected[2]
     assert effects["estimate"].is_monotonic_decreasing
     assert effects["rank"].between(effects["rank_lower"], effects["rank_upper"]).sum() == 25

@@ -41,7 +41,9 @@ def test_groups_have_their_own_means_and_sds():
 def test_a_separate_item_takes_up_its_own_difference():
     fit = families.model(GRADED, groups="year", measurement=["Q1"]).fit(grouped(3000, {"Q1": 1.0}), method="mle")
     cut = TRUTH["threshold[Q1,1]"]
-    assert_recovers(fit.summary(), {"threshold[Q1,1,2020]": cut, "threshold[Q1,1,2021]": cut - 1, "trait_mean[2021]": 0.6})
+    assert_recovers(
+        fit.summary(), {"threshold[Q1,1,2020]": cut, "threshold[Q1,1,2021]": cut - 1, "trait_mean[2021]": 0.6}
+    )
 
 
 def test_an_item_that_a_group_was_never_asked_is_not_estimated():
@@ -65,7 +67,9 @@ def test_a_latent_regression_is_recovered():
 
 def test_a_covariates_origin_and_unit_change_nothing():
     model, data = families.model(GRADED, covariates="age"), regressed(500)
-    plain, moved = (model.fit(own, method="mle").summary() for own in (data, data.assign(age=2016e4 + 1e4 * data["age"])))
+    plain, moved = (
+        model.fit(own, method="mle").summary() for own in (data, data.assign(age=2016e4 + 1e4 * data["age"]))
+    )
     moved.loc["coefficient[age]", surveys.NUMBERS] *= 1e4
     np.testing.assert_allclose(moved[surveys.NUMBERS], plain[surveys.NUMBERS], rtol=1e-4, atol=1e-6)
 
@@ -76,7 +80,9 @@ def test_a_missing_covariate_is_counted_or_dropped():
     with pytest.raises(ls.InputError, match="7 lack 'age'"):
         model.fit(data)
     fit = model.fit(data, method="mle", drop_missing=True)
-    np.testing.assert_allclose(fit.summary()["estimate"], model.fit(data[7:], method="mle").summary()["estimate"], atol=1e-6)
+    np.testing.assert_allclose(
+        fit.summary()["estimate"], model.fit(data[7:], method="mle").summary()["estimate"], atol=1e-6
+    )
     for table in (fit.plausible_values(draws=1), fit.person_fit()):
         assert table.iloc[:, 0].isna().tolist() == data["age"].isna().tolist()
     assert fit.regression("age", draws=2).notna().all(axis=None)
@@ -88,7 +94,9 @@ def test_anchors_put_a_new_wave_on_the_old_scale():
     anchors = {name: value for name, value in TRUTH.items() if "Q1" in name or "Q2" in name}
     summary = families.model(GRADED, fixed=anchors).fit(data, method="mle").summary()
     assert set(summary["status"][list(anchors)]) == {"fixed"}
-    assert_recovers(summary, {n: x for n, x in TRUTH.items() if n not in anchors} | {"trait_mean": 0.7, "trait_sd": 0.8})
+    assert_recovers(
+        summary, {n: x for n, x in TRUTH.items() if n not in anchors} | {"trait_mean": 0.7, "trait_sd": 0.8}
+    )
 
 
 def test_both_forms_of_the_rasch_model_agree():
@@ -112,8 +120,9 @@ def test_guessing_is_recovered():
 def test_a_covariate_and_crossed_effects_shift_any_family(item):
     rng, truth, n = np.random.default_rng(0), families.parameters(MIXED), 2000
     phone, rater, area = rng.integers(2, size=n), rng.integers(20, size=n), rng.integers(15, size=n)
-    raters = rng.normal(0, 0.8, 20)
-    shift = 0.7 * (phone - phone.mean()) + raters[rater] + rng.normal(0, 0.5, 15)[area]
+    # So few levels would by chance have an SD far from their population's.
+    raters, areas = 0.8 * stats.zscore(rng.normal(size=20)), 0.5 * stats.zscore(rng.normal(size=15))
+    shift = 0.7 * (phone - phone.mean()) + raters[rater] + areas[area]
     data = families.answers(truth, MIXED, rng.normal(size=n), rng, {item: shift})
     shifts = {"covariates": "phone", "random_effects": ["rater", "area"]}
     items = [families.ITEMS[spec.family](name, **shifts if name == item else {}) for name, spec in MIXED.items()]

@@ -56,7 +56,9 @@ def against_deepirtools(workload: Workload, guide: str, bench: Bench) -> Row:
     if other:
         theirs = slope_error(data, other)
         notes[-1] += f" against {theirs:.4f}: {'half or less' if error <= theirs / 2 else '**more than half**'}"
-    return Row(f"{data.label}, `{guide}`", ours["seconds"], DEEPIRTOOLS.label, other["seconds"] if other else None, notes)
+    return Row(
+        f"{data.label}, `{guide}`", ours["seconds"], DEEPIRTOOLS.label, other["seconds"] if other else None, notes
+    )
 
 
 def scoring_cost(workload: Workload, bench: Bench) -> Row:

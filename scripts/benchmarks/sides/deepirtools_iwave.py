@@ -25,5 +25,7 @@ def fit(path: str, seed: int, traits: int) -> Result:
     seconds, _ = timed(lambda: model.fit((codes - 1).clamp_min(0), missing_mask=(codes > 0).float(), iw_samples=5))
     # A trait may come out reflected, which is no error.
     slopes = model.loadings * model.loadings.sum(0).sign()
-    estimates = {f"discrimination[{frame.columns[j]},T{t + 1}]": float(slopes[j, t]) for j, t in pattern.nonzero().tolist()}
+    estimates = {
+        f"discrimination[{frame.columns[j]},T{t + 1}]": float(slopes[j, t]) for j, t in pattern.nonzero().tolist()
+    }
     return {"seconds": seconds, "estimates": estimates, "versions": versions("deepirtools")}

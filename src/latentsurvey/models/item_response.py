@@ -124,7 +124,9 @@ class ItemResponse(Model[TraitFit]):
 
     def common(self) -> Common:
         common = super().common()
-        return replace(common, constraints=Constraints(self.held, (), common.constraints.rates)) if self.held else common
+        return (
+            replace(common, constraints=Constraints(self.held, (), common.constraints.rates)) if self.held else common
+        )
 
     def build(self, context: Context) -> TraitProgram:
         explored = {f"T{place + 1}": self.columns() for place in range(self._explored())}
@@ -146,7 +148,13 @@ class ItemResponse(Model[TraitFit]):
         return other
 
     def _solve(
-        self, problem: Problem, start: Mapping[str, float] | None, started: float, log_dir: Path | None = None, resume: bool = False, on_result: Callable[[TraitFit], None] | None = None,
+        self,
+        problem: Problem,
+        start: Mapping[str, float] | None,
+        started: float,
+        log_dir: Path | None = None,
+        resume: bool = False,
+        on_result: Callable[[TraitFit], None] | None = None,
     ) -> TraitFit:
         """An exploratory model is fitted in a convenient rotation, rotated, and fitted again from there."""
         if not self._explored():

@@ -62,7 +62,9 @@ class TraitFit(Fit):
         maps = rescaling.trait_maps(program, table, _listed(item), means)
         new, posterior = rescaling.transformed(program, table, maps), self.options.method != "mle"
         estimates = {program.traits[at]: (float(origin[0]), float(unit[0])) for at, (origin, unit) in maps.items()}
-        return Rescaled(self, *rescaling.rescaled_summary(self._summary, table, new, self.metrics, posterior), estimates)
+        return Rescaled(
+            self, *rescaling.rescaled_summary(self._summary, table, new, self.metrics, posterior), estimates
+        )
 
     def plausible_values(self, data: Any = None, *, draws: int = 10, seed: int = 0, **reading: Any) -> pd.DataFrame:
         """Columns `trait[1]`, `trait[2]` …: draws of each row's traits, each under its own draw of the parameters.
@@ -86,7 +88,7 @@ class TraitFit(Fit):
     def regression(
         self, terms: str | Sequence[str], data: Any = None, *, draws: int = 20, seed: int = 0, **reading: Any
     ) -> pd.DataFrame:
-        """A linear regression of plausible values on any of the model's `covariates` and `groups`, like `group_means`."""
+        """A linear regression of plausible values on the model's `covariates` or `groups`, like `group_means`."""
         people = respondents(self, data, reading)
         return plausible.regression(self._program, self._outcome, people, _listed(terms), draws, seed)
 
@@ -112,10 +114,14 @@ class TraitFit(Fit):
         if self._program.rotation:
             raise InputError("`dif` needs a confirmatory model. Give `traits` their items.")
         if groups is None or model.groups not in (None, groups) or model.measurement == "separate":
-            raise InputError("`dif` needs one column of `groups`, the model's if it has any, with shared `measurement`.")
+            raise InputError(
+                "`dif` needs one column of `groups`, the model's if it has any, with shared `measurement`."
+            )
         apart = [] if isinstance(model.measurement, str) else model.measurement
         held = [] if anchors is None else model.own_items(anchors, known, "anchors")
-        wanted = [name for name in model.own_items(known if items is None else items, known, "items") if name not in held]
+        wanted = [
+            name for name in model.own_items(known if items is None else items, known, "items") if name not in held
+        ]
         sets = [[name for name in known if name not in held]] if held else [[name] for name in wanted]
         # The groups' own means take the place of their coefficients.
         changes = {"groups": groups, "covariates": [term for term in model.covariates if term != groups]}

@@ -9,15 +9,27 @@ import torch
 from torch import Tensor
 
 from latentsurvey.analysis.traits.curves import Curves, curves
-from latentsurvey.analysis.traits.posteriors import normal_points
 from latentsurvey.analysis.traits.intervals import critical_multiple
+from latentsurvey.analysis.traits.posteriors import normal_points
 from latentsurvey.data.rows import Rows
 from latentsurvey.inference.run import Outcome
 from latentsurvey.items.predictor import PredictorTerm
 from latentsurvey.structure.traits.program import TraitProgram
 
 _PAIRS, _DRAWS = 128, 200
-COLUMNS = ["reference", "difference", "sd", "lower", "upper", "absolute_difference", "effect_size", "statistic", "df", "p_value", "status"]
+COLUMNS = [
+    "reference",
+    "difference",
+    "sd",
+    "lower",
+    "upper",
+    "absolute_difference",
+    "effect_size",
+    "statistic",
+    "df",
+    "p_value",
+    "status",
+]
 
 
 def _population(program: TraitProgram, values: Tensor, rows: Rows, group: int) -> Tensor:
@@ -85,7 +97,9 @@ def compare_groups(
             pair = [references[unit.place], at]
             if unit.group not in populations:
                 populations[unit.group] = _population(program, outcome.values, rows, unit.group)
-            one, other = ([name for name in (*block[side].slopes, *block[side].own) if not name.hidden] for side in pair)
+            one, other = (
+                [name for name in (*block[side].slopes, *block[side].own) if not name.hidden] for side in pair
+            )
             first, second = layout.positions(one), layout.positions(other)
             difference, draws = (own[..., second] - own[..., first] for own in (outcome.values, outcome.draws))
             record = {"item": unit.item.name, "group": unit.label, "reference": block[pair[0]].unit.label}

@@ -45,7 +45,9 @@ def _require_modelled(program: TraitProgram, terms: Sequence[str]) -> None:
     common, distribution = program.context.common, program.distribution
     compared = distribution is not None and distribution.means.numel() and common.separate != set(common.items)
     if common.groups in terms and not compared:
-        raise InputError(f"The groups of {common.groups!r} share no item's parameters, so their traits have no common scale.")
+        raise InputError(
+            f"The groups of {common.groups!r} share no item's parameters, so their traits have no common scale."
+        )
     known = [set(term.split(":")) for term in (*common.covariates, *filter(None, [common.groups]))]
     for term in (term for term in terms if set(term.split(":")) not in known):
         raise InputError(

@@ -56,7 +56,7 @@ class Posterior:
         return self.mean + (self._root() * small.solve_lower(self._root(blur**2), offset[:, None])[:, 0]).sum(1)
 
     def rule(self, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Adaptive quadrature: weights (points, rows), differentiable in `values`, and points (traits, points, rows)."""
+        """Adaptive quadrature: weights (points, rows), smooth in `values`, and points (traits, points, rows)."""
         if (traits := len(self.mean)) == 1:
             nodes, log_weights = gauss_hermite(9, self.mean.dtype, self.mean.device)
             nodes = nodes[None]

@@ -48,7 +48,9 @@ class _Statistics:
     def totals(self, rows: Rows) -> list[Tensor]:
         answers = self._answers(rows)
         given, filled = (~answers.isnan()).double(), answers.nan_to_num(0)
-        pairs = [(x * rows.counts) @ y.T for x, y in ((given, given), (filled, given), (filled**2, given), (filled,) * 2)]
+        pairs = [
+            (x * rows.counts) @ y.T for x, y in ((given, given), (filled, given), (filled**2, given), (filled,) * 2)
+        ]
         upward = torch.where(torch.tensor(self._reversed).to(answers).bool()[:, None], 1 - answers, answers)
         # The small amount keeps a score that lies on an edge from falling to either side by rounding.
         bins = (upward[self._scored].nanmean(0) * _SCORE_BINS + 1e-9).nan_to_num(-1).clamp_max(_SCORE_BINS - 1).long()

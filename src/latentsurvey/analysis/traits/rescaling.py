@@ -28,7 +28,11 @@ def sample_means(program: TraitProgram, values: Tensor, rows: Rows, squares: flo
     order 1/√n, and takes one pass. `squares` is the sum of the squares of the respondents' shares of the weight.
     """
     size = len(program.traits)
-    mean, covariance, slopes = values.new_zeros(size), values.new_zeros(size, size), values.new_zeros(size, values.shape[1])
+    mean, covariance, slopes = (
+        values.new_zeros(size),
+        values.new_zeros(size, size),
+        values.new_zeros(size, values.shape[1]),
+    )
     for own in posteriors(program, values[0], rows):
         shares = own.rows.counts / rows.total
         mean, covariance = mean + own.mean @ shares, covariance + own.covariance @ shares
@@ -67,7 +71,13 @@ def transformed(program: TraitProgram, table: pd.DataFrame, maps: Maps) -> dict[
     new: dict[Name, np.ndarray] = {}
 
     def current(name: Name, otherwise: float = np.nan) -> np.ndarray:
-        return new[name] if name in new else table[str(name)].to_numpy() if str(name) in table else np.full(len(table), otherwise)
+        return (
+            new[name]
+            if name in new
+            else table[str(name)].to_numpy()
+            if str(name) in table
+            else np.full(len(table), otherwise)
+        )
 
     names = [quantity.name for quantity in program.quantities if quantity.estimated]
     for trait, (origin, unit) in maps.items():
@@ -91,7 +101,11 @@ def transformed(program: TraitProgram, table: pd.DataFrame, maps: Maps) -> dict[
 
 
 def rescaled_summary(
-    summary: pd.DataFrame, table: pd.DataFrame, new: Mapping[Name, np.ndarray], metrics: Mapping[str, Any], posterior: bool
+    summary: pd.DataFrame,
+    table: pd.DataFrame,
+    new: Mapping[Name, np.ndarray],
+    metrics: Mapping[str, Any],
+    posterior: bool,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The summary and the draws. The first row of `table` and of each of `new` is the estimate."""
     moved = {name: own for name, own in new.items() if str(name) not in table or (own != table[str(name)]).any()}
@@ -108,4 +122,6 @@ def rescaled_summary(
     order = [*summary.index, *(name for name in numbers.index if name not in summary.index)]
     whole = pd.concat([summary.drop(index=numbers.index, errors="ignore"), numbers.join(parts)]).loc[order]
     draws = pd.concat([table.drop(columns=changed.columns, errors="ignore"), changed], axis=1)
-    return whole.rename_axis("parameter"), draws[[name for name in order if name in draws]].iloc[1:].reset_index(drop=True)
+    return whole.rename_axis("parameter"), draws[[name for name in order if name in draws]].iloc[1:].reset_index(
+        drop=True
+    )

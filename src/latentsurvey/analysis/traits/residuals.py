@@ -55,7 +55,9 @@ class _Residuals:
         log_probs = self.curves.log_probs
         probabilities = log_probs.exp()
         centred = log_probs - (probabilities * log_probs).sum(0)
-        return (torch.stack([(centred * self.observed).sum(0), (probabilities * centred**2).sum(0)]) * self.given).sum(2)
+        return (torch.stack([(centred * self.observed).sum(0), (probabilities * centred**2).sum(0)]) * self.given).sum(
+            2
+        )
 
     def by_category(self) -> Tensor:
         """(categories, points, items, rows), scaled so that squares add up to their mean over the categories."""

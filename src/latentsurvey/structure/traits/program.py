@@ -121,7 +121,7 @@ class TraitProgram(Program):
         return Measure(unit, own_traits, [slope.name for slope in slopes], own)
 
     def _anchored(self, free_scale: bool | None) -> tuple[list[bool], list[bool]]:
-        """For each trait, whether fixed item parameters set its origin, and its unit, so that its mean and SD are free."""
+        """For each trait, whether fixed item parameters set its origin, and its unit, which frees its mean and SD."""
         if free_scale is not None:
             return [free_scale] * len(self.traits), [free_scale] * len(self.traits)
         fixed = self.context.common.constraints.fixed
@@ -208,9 +208,7 @@ class TraitProgram(Program):
             units = {m.unit.place: m.unit for m in self.measured if trait in m.traits}
             indicators = [all_indicators[place] for place in units]
             sizes = [len(own) for own in indicators]
-            loadings = one_factor_loadings(
-                torch.cat(indicators), torch.repeat_interleave(torch.tensor(sizes)), counts
-            )
+            loadings = one_factor_loadings(torch.cat(indicators), torch.repeat_interleave(torch.tensor(sizes)), counts)
             correlations.append({place: own.tolist() for place, own in zip(units, loadings.split(sizes), strict=True)})
         first = self._from_margins(shares, correlations)
         return Starts(torch.cat([first[None], self.jittered(first, (count or 1) - 1, 0.3, generator)]))
@@ -229,7 +227,9 @@ class TraitProgram(Program):
 
     def correlations(self, values: Tensor) -> Tensor:
         """(..., traits, traits)"""
-        return correlation_matrix(values[..., :0] if self.distribution is None else values[..., self.distribution.correlations])
+        return correlation_matrix(
+            values[..., :0] if self.distribution is None else values[..., self.distribution.correlations]
+        )
 
     def require_usable(self, data: Data) -> None:
         if self.distribution is None or self.rotation or all(len(m.traits) == 1 for m in self.measured):
@@ -294,10 +294,12 @@ class TraitProgram(Program):
                 scale, upward = label or "the scale", int((values[direction.voters] > 0).sum())
                 if direction.majority(values):
                     notes.append(
-                        f"No anchor was given, so {scale} points the way of most items ({upward} of {len(direction.voters)})."
+                        f"No anchor was given, so {scale} points the way of most items "
+                        f"({upward} of {len(direction.voters)})."
                     )
                 else:
                     notes.append(
-                        f"No anchor was given and no majority of ordered items points one way, so {direction.first.part('item')} sets the direction of {scale}."
+                        f"No anchor was given and no majority of ordered items points one way, "
+                        f"so {direction.first.part('item')} sets the direction of {scale}."
                     )
         return notes

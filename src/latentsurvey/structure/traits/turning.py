@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 
-def can_turn(slopes: Sequence[Sequence[int]], pairs: Sequence[int], values: Tensor, free: Tensor, matrix: Tensor) -> bool:
+def can_turn(
+    slopes: Sequence[Sequence[int]], pairs: Sequence[int], values: Tensor, free: Tensor, matrix: Tensor
+) -> bool:
     """Whether some small mixing of the traits keeps their variances, and every absent, fixed or tied parameter.
 
     Parameters
