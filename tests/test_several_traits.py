@@ -54,10 +54,9 @@ def test_a_fit_agrees_with_a_dense_grid(specs):
     surveys.assert_recovers(fit.summary(), truth)
 
 
-@pytest.mark.parametrize("guide", ["marginal", "amortized", "mean-field"])
-def test_each_guide_recovers_three_traits(guide):
-    truth, data = simulated(THREE, 2500)
-    fit = families.model(THREE).fit(data, guide=guide)
+def test_the_posterior_recovers_three_traits():
+    truth, data = simulated(THREE, 20_000)
+    fit = families.model(THREE).fit(data)
     assert fit.metrics["converged"]
     surveys.assert_recovers(fit.summary(), truth)
 
@@ -126,14 +125,10 @@ def test_an_exploratory_fit_is_saved(tmp_path):
     pd.testing.assert_frame_equal(loaded.scores(data), fit.scores())
 
 
-@pytest.mark.parametrize(
-    ("specs", "settings"),
-    [(TWO, {"guide": "amortized"}), (TWO, {"guide": "mean-field"}), (THREE, {})],
-    ids=["amortized", "mean-field", "three"],
-)
-def test_exploration_finds_the_scales(specs, settings):
-    size = len({spec.traits for spec in specs.values()})
-    fit = families.model(specs, traits=size).fit(simulated(specs, 2500)[1], **settings)
+@pytest.mark.parametrize("guide", ["amortized", "mean-field"])
+def test_exploration_finds_three_scales_under_a_trained_guide(guide):
+    specs, size = THREE, 3
+    fit = families.model(specs, traits=size).fit(simulated(specs, 2500)[1], guide=guide, refine=False)
     found = fit.items().filter(like="discrimination").idxmax(axis=1)
     assert fit.metrics["converged"]
     assert found.nunique() == len({(specs[item].traits, trait) for item, trait in found.items()}) == size

@@ -164,13 +164,14 @@ class ItemResponse(Model[TraitFit]):
         free, generator = self._holding(problem, {}).program, torch.Generator().manual_seed(problem.options.seed)
         assert isinstance(free, TraitProgram)
         rough = first_solution(free, problem.rows.preview, generator)
-        # Only the estimate is needed of the first fit, so it takes the quickest way there.
-        first, method = self._holding(problem, rough.held), "mle" if problem.options.method == "mle" else "svi"
-        first.options = problem.options.model_copy(
-            update={"method": method, "guide": "auto", "refine": True, "draws": None}
-        )
-        estimates = given.Given(super()._solve(first, rough.start, started).summary())
-        final = rotated_solution(free, estimates, self.rotation or "oblimin", generator)
+        first, plain = self._holding(problem, rough.held), {"guide": "auto", "refine": True, "draws": None}
+        # Only the estimate is needed. Maximum likelihood is quickest, unless a slope runs away without its prior.
+        for method in ("mle", "svi"):
+            first.options = problem.options.model_copy(update=plain | {"method": method})
+            summary = super()._solve(first, rough.start, started).summary()
+            if problem.options.method == "mle" or not (summary["status"] == "boundary").any():
+                break
+        final = rotated_solution(free, given.Given(summary), self.rotation or "oblimin", generator)
         return super()._solve(self._holding(problem, final.held), final.start, started, log_dir, resume, on_result)
 
     def implied_data(self, parameters: given.Given) -> given.Implied:
