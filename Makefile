@@ -51,5 +51,5 @@ peers: .peers/jax/.installed .peers/polca/.installed .peers/hmmlearn/.installed 
 .peers/torch/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -c constraints.txt torch
-	$(@D)/bin/python -m pip install deepirtools==0.2.1 "setuptools<80" pandas pyarrow
+	$(@D)/bin/python -m pip install deepirtools==0.2.1 "setuptools<80" matplotlib pandas pyarrow
 	touch $@

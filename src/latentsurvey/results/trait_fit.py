@@ -125,9 +125,10 @@ class TraitFit(Fit):
         sets = [[name for name in known if name not in held]] if held else [[name] for name in wanted]
         # The groups' own means take the place of their coefficients.
         changes = {"groups": groups, "covariates": [term for term in model.covariates if term != groups]}
-        settings = dict(self.data_options) | {"method": "mle", "device": self.options.device, "seed": self.options.seed}
+        settings: dict[str, Any] = dict(self.data_options)
+        settings |= {"method": "mle", "device": self.options.device, "seed": self.options.seed}
         settings["categorical"] = [name for name in _listed(self.data_options.categorical) if name != groups]
-        found = {}
+        found: dict[tuple[str, str], dict[str, Any]] = {}
         for freed in sets:
             wider = model.model_copy(update=changes | {"measurement": _listed([*apart, *freed])})
             fit = wider.fit(data, design=self.design, start=self._summary, **settings)

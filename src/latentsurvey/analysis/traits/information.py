@@ -44,7 +44,7 @@ def item_information(
         own_group = _choice("group", group, program.context.groups.labels, "Information is for one group's items")
     places = np.linspace(-4, 4, 81) if at is None else np.array(at, dtype=float).ravel()
     direction = torch.eye(len(program.traits)).to(values)[axis, :, None, None]
-    points, found = direction * values.new_tensor(places)[:, None], {}
+    points, found = direction * values.new_tensor(places)[:, None], dict[int, np.ndarray]()
     for term, block in zip(program.terms, program.blocks, strict=True):
         if axis in term.coordinates:
             columns = zip(block, _fisher(term, values, points, _STEP * direction).T.numpy(force=True), strict=True)
