@@ -88,7 +88,7 @@ def test_a_regression_of_plausible_values_is_not_shrunk():
 def test_dif_finds_the_item_and_its_size():
     data = simple(6000, shifts={"Q2": 0.8})
     fit = families.model(GRADED).fit(data, method="mle")
-    table = fit.dif(data, groups="g", anchors="Q4..Q6").droplevel("group")
+    table = fit.dif(groups="g", anchors="Q4..Q6").droplevel("group")
     assert (table["p_value"] < 1e-3).to_dict() == {"Q1": False, "Q2": True, "Q3": False}
     weights = special.softmax(-((NODES - 0.5) ** 2) / 2)
     plain, moved = (families.probabilities(TRUTH, "Q2", GRADED["Q2"], NODES, shift) @ weights for shift in (0, 0.8))

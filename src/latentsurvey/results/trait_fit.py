@@ -93,7 +93,12 @@ class TraitFit(Fit):
         return plausible.regression(self._program, self._outcome, people, _listed(terms), draws, seed)
 
     def dif(
-        self, data: Any, *, groups: str | None = None, items: Selection | None = None, anchors: Selection | None = None
+        self,
+        data: Any = None,
+        *,
+        groups: str | None = None,
+        items: Selection | None = None,
+        anchors: Selection | None = None,
     ) -> pd.DataFrame:
         """Each item's differential functioning in each group against the first: its size, and a Wald test.
 
@@ -102,7 +107,7 @@ class TraitFit(Fit):
         Parameters
         ----------
         data
-            The fitted data.
+            The fitted data, which a loaded fit must be given.
         groups
             The grouping column, if the model has none.
         items
@@ -111,6 +116,8 @@ class TraitFit(Fit):
             Items known to work alike in all groups. All others are then freed together, in one fit.
         """
         model, groups, known = self.model, groups or self.model.groups, self.model.columns()
+        if (data := self._source if data is None else data) is None:
+            raise InputError("A saved fit holds no respondents. Pass the data.")
         if self._program.rotation:
             raise InputError("`dif` needs a confirmatory model. Give `traits` their items.")
         if groups is None or model.groups not in (None, groups) or model.measurement == "separate":
