@@ -23,7 +23,9 @@ def survey(size: int = 600) -> pd.DataFrame:
     for item in range(1, 4):
         frame[f"Q{item}"] = (1.5 * trait + random.logistic(size=size) > 0).astype(int)
     frame["agree"] = np.digitize(1.5 * trait + random.logistic(size=size), [-1, 1])
-    frame["rating"] = (10 + 2 * trait + random.normal(size=7)[frame["interviewer"]] + random.normal(0, 2, size)).round(1)
+    frame["rating"] = (10 + 2 * trait + random.normal(size=7)[frame["interviewer"]] + random.normal(0, 2, size)).round(
+        1
+    )
     for item in "ABCD":
         frame[item] = np.where(status ^ (random.random(size) < 0.1), "Yes", "No")
     return frame

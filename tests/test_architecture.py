@@ -20,7 +20,10 @@ def imported(layer, pattern):
 
 
 def test_every_module_is_in_a_layer():
-    assert {path.relative_to(SOURCE).parts[0].removesuffix(".py") for path in SOURCE.rglob("*.py")} == {*LAYERS, "__init__"}
+    assert {path.relative_to(SOURCE).parts[0].removesuffix(".py") for path in SOURCE.rglob("*.py")} == {
+        *LAYERS,
+        "__init__",
+    }
 
 
 @pytest.mark.parametrize("layer", LAYERS)

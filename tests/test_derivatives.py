@@ -30,7 +30,9 @@ MODELS = {
         [ls.Binary("a..c"), ls.Ordinal("p..r")], traits={"first": "a..c", "second": ["c", "p..r"]}
     ),
     "classes": ls.LatentClass(["a..d", "p"], classes=3, groups="group", measurement=["p"]),
-    "class covariates": ls.LatentClass([ls.Binary("a", covariates="age"), "b..e"], classes=2, covariates=["age", "site"]),
+    "class covariates": ls.LatentClass(
+        [ls.Binary("a", covariates="age"), "b..e"], classes=2, covariates=["age", "site"]
+    ),
     "tilted classes": ls.LatentClass(
         [ls.Binary("a", random_effects="rater"), ls.Binary("b", covariates="age"), "c..d", ls.Continuous("y")],
         classes=YES_NO,
@@ -82,7 +84,9 @@ def test_scores_are_the_gradients_of_the_rows(case):
     layout, likelihood, rows, values = case
     expected = pushforward(lambda x: likelihood.log_prob(x, rows), values, torch.eye(len(values), dtype=torch.float64))
     chunks = list(likelihood.derivatives(layout, values, torch.float64).scores(rows))
-    shared, positions, amounts = (torch.cat(parts, 1) for parts in zip(*(vars(c).values() for c in chunks), strict=True))
+    shared, positions, amounts = (
+        torch.cat(parts, 1) for parts in zip(*(vars(c).values() for c in chunks), strict=True)
+    )
     found = torch.nn.functional.pad(shared, (0, 0, 0, len(values) - len(shared))).scatter_add(0, positions, amounts)
     torch.testing.assert_close(found, expected)
 

@@ -28,7 +28,9 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 
 
 def test_links_between_pages_lead_somewhere():
-    links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
+    links = [
+        (page, target) for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    ]
     assert links
     assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
 
@@ -46,5 +48,9 @@ def test_the_reference_names_every_key():
     from latentsurvey.models.registry import KINDS
 
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    keys = {key for kind in (FitOptions, latentsurvey.Priors, *KINDS.values(), *FAMILIES.values()) for key in kind.model_fields}
+    keys = {
+        key
+        for kind in (FitOptions, latentsurvey.Priors, *KINDS.values(), *FAMILIES.values())
+        for key in kind.model_fields
+    }
     assert {key for key in keys if f"`{key}`" not in text} == set()

@@ -91,4 +91,9 @@ def table_fit(program: TabularProgram, values: Tensor, rows: Data) -> dict[str, 
         # The respondents in excess of the fitted counts, who are half of all absolute differences.
         misplaced += counts @ -np.expm1(-log_ratio.clip(0))
         df += _free_cells(codes[asked], all_sizes[asked]) - excluded
-    return {"l2": max(0.0, float(l2)), "x2": max(0.0, float(x2)), "df": df, "dissimilarity": float(misplaced) / rows.total}
+    return {
+        "l2": max(0.0, float(l2)),
+        "x2": max(0.0, float(x2)),
+        "df": df,
+        "dissimilarity": float(misplaced) / rows.total,
+    }

@@ -1,6 +1,5 @@
 """Parsing a CSV or other delimited file into Arrow tables with pyarrow, whole or block by block."""
 
-from latentsurvey.data.labels import fold
 import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from pyarrow import csv
 
 from latentsurvey.data import layout
 from latentsurvey.data.files import Utf8Source, open_bytes, wrong_encoding
+from latentsurvey.data.labels import fold
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
 
@@ -45,7 +45,9 @@ class DelimitedFile:
         ragged: list[Any] = []
         try:
             with self._source.open() as stream:
-                return csv.read_csv(stream, convert_options=self._convert(places, self._verbatim), **self._settings(ragged, threads))
+                return csv.read_csv(
+                    stream, convert_options=self._convert(places, self._verbatim), **self._settings(ragged, threads)
+                )
         except pa.ArrowInvalid:
             if not ragged:
                 raise
