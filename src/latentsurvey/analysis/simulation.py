@@ -23,7 +23,7 @@ def read_respondents(respondents: Any, names: list[str]) -> pd.DataFrame:
 
 
 def blank_rows(coding: Coding, respondents: Any, generator: torch.Generator) -> Rows:
-    """Rows without answers. `respondents` is a number, spread evenly over groups and levels, or data that gives each's."""
+    """Rows without answers. `respondents` is a number, spread over groups and levels, or data with those."""
     if not is_count(respondents):
         frame = read_respondents(respondents, [*(factor.name for factor in coding.factors), *coding.numbers])
         coded = apply(coding.model_copy(update={"items": []}), frame, DataOptions())

@@ -59,7 +59,7 @@ class ClassFactor(Factor):
 
 
 class TraitFactor(Factor):
-    """Independent normals by their means and then their log SDs. A fixed rule stands in for draws, and adds no noise."""
+    """Independent normals by their means and then their log SDs. A fixed rule stands in for noisy draws."""
 
     likelihood: Mixture
 

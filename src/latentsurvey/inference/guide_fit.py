@@ -147,7 +147,7 @@ def _laplace(run: Run, marginal: Marginal) -> Gaussian:
 
 
 def _without_expansion(exact: Exact, guide: Gaussian, plain: Marginal, misfit: float, elbo: float) -> Fitted:
-    """Where no expansion stands in: the mean from exact gradients at a few draws, and the shape from the curvature there."""
+    """Where no expansion stands in: the mean from exact gradients at a few draws, the shape from the curvature."""
     run, layout = exact.run, exact.run.program.layout.shared
     if plain.levels or exact.cost * 200 > REPAIR_BUDGET or (run.options.refine and wants_exact_repair(exact, misfit)):
         # Random effects are already integrated out, a sampler needs no better start, and much data leaves no choice.

@@ -13,7 +13,7 @@ from latentsurvey.program.terms import Input
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """The `columns` of `Rows.codes` or `Rows.values`. Under separate measurement each holds only in the group `only`."""
+    """The `columns` of `Rows.codes` or `Rows.values`. Under separate measurement each holds in one group `only`."""
 
     continuous: bool
     columns: Tensor

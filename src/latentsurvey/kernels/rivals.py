@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def same_peak(higher: Tensor, lower: Tensor, counts: Tensor) -> Tensor:
-    """Below a peak, the sum of squared differences from it is about twice the shortfall. Between peaks it is far larger."""
+    """Below a peak, the squared differences from it sum to about twice the shortfall. Between peaks, to far more."""
     return (higher - lower) ** 2 @ counts <= 4 * (higher - lower) @ counts + 1e-3 * counts.sum()
 
 

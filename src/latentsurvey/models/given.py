@@ -85,7 +85,7 @@ def declare(
 
 
 def everything_asked(rows: Rows) -> Rows:
-    """Stand-in answers that make every parameter exist. Each row is doubled, so that no level is refused as too small."""
+    """Stand-in answers that make every parameter exist. Rows count double, so that no level is refused as too small."""
     return replace(
         rows, codes=torch.ones_like(rows.codes), values=torch.zeros_like(rows.values), counts=2 * rows.counts
     )

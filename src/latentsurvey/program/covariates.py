@@ -90,7 +90,8 @@ class Covariates:
             size *= len(choices[-1])
         if not 0 < size <= MAX_COLUMNS:
             raise InputError(
-                f"The covariate {term!r} gives {size:,} columns. It needs two or more levels, and the limit is {MAX_COLUMNS}."
+                f"The covariate {term!r} gives {size:,} columns. "
+                f"It needs two or more levels, and the limit is {MAX_COLUMNS}."
             )
         for product in itertools.product(*choices):
             yield ":".join(label for label, *_ in product), [(row, level) for _, row, level in product]

@@ -84,7 +84,7 @@ class TermSlopes:
 
 
 class TableSlopes:
-    """A table's Jacobian, which is sparse: `slopes` (pairs, nodes) for each pair of a `value` and a `feature` it moves."""
+    """A table's Jacobian, which is sparse: `slopes` (pairs, nodes) for each `value` and `feature` that it links."""
 
     def __init__(self, table: Table, values: Tensor, dtype: torch.dtype) -> None:
         self._table = table

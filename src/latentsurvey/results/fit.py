@@ -118,7 +118,8 @@ class Fit:
                 (gap if strict else gap & (rows.answered() > 0) & (not self.data_options.drop_missing)).sum()
             ):
                 raise InputError(
-                    f"{count:,} respondents have no {name!r}, or one that the fit has not seen. Drop them, or fill it in."
+                    f"{count:,} respondents have no {name!r}, or one that the fit has not seen. "
+                    "Drop them, or fill it in."
                 )
         lacking = torch.stack([torch.zeros_like(rows.counts, dtype=torch.bool), *missing.values()]).any(0)
         return patched(rows, lacking) if missing else rows, lacking

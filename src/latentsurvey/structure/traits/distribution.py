@@ -25,7 +25,7 @@ class TraitTerm(Term):
     means, sds : (traits, groups) positions.
     coefficients : (traits, covariates) positions.
     correlations : positions of the entries below the diagonal.
-    quadratic : positions of derived values: the weight of each product of two traits in the log-density, and its constant.
+    quadratic : positions of the weight of each product of two traits in the log-density, and of its constant.
     """
 
     traits: int
