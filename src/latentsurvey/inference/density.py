@@ -1,5 +1,6 @@
 """Log-likelihoods as functions of the values, and the densities over free coordinates made from them."""
 
+from latentsurvey.kernels.derivatives import pushforward, second_order, value_and_gradient
 from dataclasses import dataclass
 
 import torch
@@ -51,11 +52,18 @@ class Exact:
     def cost(self) -> float:
         return self.likelihood.cost(self.rows)
 
-    def total(self, values: Tensor, gradient: bool = True) -> list[Tensor]:
+    def _total(self, values: Tensor, gradient: bool) -> list[Tensor]:
         return self.run.remember(values, lambda: self.likelihood.total(values, self.rows, gradient=gradient))
 
+    def total(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """At each draw, with its gradient. That has none in the derived values, which move with the others."""
+        (total, slope), layout = self._total(values, gradient=True), self.run.program.layout
+        if layout.derives:
+            slope = value_and_gradient(lambda x: (layout.consistent(x) * slope).sum(-1), values)[1]
+        return total, slope
+
     def __call__(self, values: Tensor) -> Tensor:
-        total, slope = self.total(values, values.requires_grad)
+        total, slope = self._total(values, values.requires_grad)
         return total + ((values - values.detach()) * slope).sum(-1)
 
     def expansion(self, centre: Tensor, information: Arrow) -> Quadratic:
@@ -74,12 +82,22 @@ class Exact:
             else self.rows.sample(size, generator)
         )
 
+    def _without_derived(self, matrix: Arrow, values: Tensor, sample: Data) -> Tensor:
+        """The information's top by the chain rule. A likelihood is far from quadratic in, say, an inverse correlation."""
+        layout = self.run.program.layout.shared
+        if not layout.derives:
+            return matrix.top
+        shared, slope = values[: len(layout)], self.likelihood.total(values[None], sample)[1][0, : len(layout)]
+        jacobian = pushforward(layout.consistent, shared, torch.eye(len(shared)).to(shared))
+        bend = second_order(lambda x: layout.consistent(x) @ slope, shared)[2]
+        return torch.cat([jacobian @ matrix.corner @ jacobian.T - bend, jacobian @ matrix.cross], 1)
+
     def information(self, values: Tensor, sample: Data) -> Arrow:
         """The observed information of all rows, as estimated from `sample`."""
 
         def compute() -> list[Tensor]:
             matrix = self.derivatives(values).information(sample)
-            return [matrix.top, matrix.blocks]
+            return [self._without_derived(matrix, values, sample), matrix.blocks]
 
         return Arrow(*self.run.remember(values, compute)) * (self.rows.total / sample.total)
 

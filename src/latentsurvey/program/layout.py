@@ -28,6 +28,7 @@ class Layout:
         self.free_size = sum(site.free_size for site in sites)
         self.bounded = self._mask(lambda site: site.support in ("positive", "probability"))
         self.sampled = self._mask(lambda site: site.sampled)
+        self.derives = any(site.name.startswith("_derived") for site in sites)
         self._positions = {name: position for position, name in enumerate(self.names)}
 
     def _mask(self, holds: Callable[[Site], bool]) -> Tensor:

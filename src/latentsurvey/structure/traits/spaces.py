@@ -98,7 +98,7 @@ class Integrator:
         if self._traits > 2:
             if kept and isinstance(space, Importance) and (values.mean(0) - space.reference).abs().max() < 0.15:
                 return kept
-            return self._importance(values, rows, space.size if space else 32 if len(rows) > 2000 else 128, reach)
+            return self._importance(values, rows, space.size if space else 32 if len(rows) > 2000 else 64, reach)
 
         steepest, categorical, continuous = self._information(values)
         hardest = values[torch.stack([steepest.argmax(), (categorical + continuous).argmax()]).unique()]
