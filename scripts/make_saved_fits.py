@@ -36,7 +36,7 @@ def fits(data: pd.DataFrame) -> dict[str, tuple[ls.Fit, pd.DataFrame]]:
     named = ["No", "Yes"]
     classes = ls.LatentClass("A..D", classes=named, groups="year", covariates="age", dependence="A:B")
     panel = ls.LatentMarkov([{"name": "status", "waves": "A..D", "family": "nominal"}], classes=named)
-    paths = ls.LatentPath(latent={"X": named}, paths={"A": "X", "B": "X", "C": "X", "X": "year"})
+    paths = ls.LatentPath(latent={"X": {"indicators": "A..C", "classes": named}}, paths={"X": "year"})
     listed = data[data[["Q1", "Q2", "Q3"]].any(axis=1)]
     return {
         "trait": (ls.ItemResponse(items, anchor="rating", groups="year").fit(data), data),

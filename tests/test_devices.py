@@ -12,6 +12,7 @@ from pretend_device import DEVICE, DeviceError, pretend_device
 import latentsurvey as ls
 from latentsurvey.data import blocks
 from latentsurvey.program.likelihood import Likelihood
+from latentsurvey.program.table import Table
 from latentsurvey.results import problem
 
 RATED = ls.ItemResponse([ls.Binary("Q1..Q5"), ls.Continuous("rating", random_effects="interviewer")], anchor="rating")
@@ -20,6 +21,15 @@ ANSWERS = with_design(surveys.with_gaps(surveys.class_survey(3000), 0.05)).assig
 GAPS = quiz_sample().assign(r0=lambda rows: rows["w"] * (rows["psu"] + 1) / 2.5, r1=lambda rows: rows["w"] ** 1.1)
 GROUPED = ls.LatentClass("A..C", classes=[0, 1], groups="year", measurement="separate")
 MLE = {"method": "mle"}
+AGED = ANSWERS.assign(age=lambda rows: rows.index % 7 + rows["A"].fillna(0), rater=lambda rows: rows.index % 9)
+TILTED = ls.LatentClass(
+    [ls.Binary("A", random_effects="rater"), "B..D"], classes=[0, 1], covariates="age", dependence="B:C"
+)
+SCALES = pd.concat(
+    [surveys.trait_survey(surveys.QUIZ, 300, seed).add_prefix(name) for seed, name in enumerate("abc")], axis=1
+)
+THREE = ls.ItemResponse(ls.Ordinal("aQ1..cQ5"), traits={name: f"{name}Q1..{name}Q5" for name in "abc"})
+LISTED = ANSWERS.dropna().query("A + B + C > 0")
 
 # A model, its data, and the settings of the fit.
 CASES = {
@@ -32,6 +42,11 @@ CASES = {
         GAPS,
         MLE | {"design": {"weights": "w", "replicates": "r0..r1", "multipliers": 1}},
     ),
+    "traits, regression": (ls.ItemResponse(ls.PartialCredit("A..C"), covariates="age", groups="year"), AGED, MLE),
+    "three traits": (THREE, SCALES, MLE),
+    "classes, tilted": (TILTED, AGED, MLE),
+    "panel": (ls.LatentMarkov({"name": "y", "waves": "A..C"}, classes=[0, 1]), ANSWERS, MLE),
+    "lists": (ls.CaptureRecapture("A..C"), LISTED, {}),
     "classes, design": (CLASSES, ANSWERS, {"design": FULL}),
     "classes, groups, mle": (GROUPED, ANSWERS, MLE),
     "classes, boundary": (CLASSES, ANSWERS[(ANSWERS["A"] == 0) | (ANSWERS["B"] + ANSWERS["C"] > 0)], MLE),
@@ -58,7 +73,7 @@ def assert_agree(fit, reference):
 def exercise(fit, data, folder):
     """Everything else that a fit does on its device. Returns its scores."""
     assert fit.impute(1, data)[0].notna().all(axis=None)
-    assert len(fit.simulate(20)) == 20
+    assert len(fit.simulate(data[:20])) == 20
     assert fit.options.method == "mle" or fit.draws().notna().all(axis=None)
     fit.save(folder)
     return fit.scores(data)
@@ -138,7 +153,7 @@ def test_the_pretended_device_refuses_and_counts_what_cuda_would():
 )
 def test_running_out_of_memory_shrinks_the_chunk(settings, monkeypatch):
     data = with_design(surveys.interviewed_survey(4000, 25, effect_sd=1.5))
-    reference, features, refused = RATED.fit(data, **settings), Likelihood.features, []
+    reference, features, refused = RATED.fit(data, **settings), Table.features, []
 
     def scarce(self, rows, dtype):
         if len(rows) > 600:
@@ -146,7 +161,7 @@ def test_running_out_of_memory_shrinks_the_chunk(settings, monkeypatch):
             raise torch.OutOfMemoryError
         return features(self, rows, dtype)
 
-    monkeypatch.setattr(Likelihood, "features", scarce)
+    monkeypatch.setattr(Table, "features", scarce)
     fit = RATED.fit(data, **settings)
     assert refused
     surveys.assert_close(fit.summary(), reference.summary(), mean=0.02, sd=0.01)
@@ -157,7 +172,7 @@ def test_a_device_without_any_room_ends_the_fit(monkeypatch):
     def no_room(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Likelihood, "features", no_room)
+    monkeypatch.setattr(Table, "features", no_room)
     with pytest.raises(torch.OutOfMemoryError):
         QUIZ.fit(GAPS)
 

@@ -35,7 +35,7 @@ def test_round_trips():
 
 
 def test_new_data_keeps_what_the_codes_mean():
-    kept = OPTIONS.for_new_data().model_dump(exclude_none=True)
+    kept = OPTIONS.for_new_data().model_dump(exclude_defaults=True)
     assert kept.keys() == {"missing", "long", "indicators"}
 
 

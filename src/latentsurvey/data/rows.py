@@ -77,7 +77,7 @@ class Data(ABC):
     @property
     def dtype(self) -> torch.dtype:
         """Single precision, unless double is free or large counts would magnify its rounding."""
-        exact = len(self) <= DOUBLE_PRECISION_ROWS or self.error_gain > 1e4
+        exact = self.error_gain > 1e4 or len(self) <= DOUBLE_PRECISION_ROWS
         return torch.float64 if exact else torch.float32
 
     @cached_property

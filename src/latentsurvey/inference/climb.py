@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latentsurvey.data.rows import DOUBLE_PRECISION_ROWS, Data, Rows
 from latentsurvey.inference.density import Exact, Quadratic, finite_or_lowest
-from latentsurvey.inference.marginal import Marginal
+from latentsurvey.inference.marginal import FEW_ABSORBED, Marginal
 from latentsurvey.inference.objective import Objective
 from latentsurvey.inference.run import Run, Step
 from latentsurvey.kernels.arrow import Arrow
@@ -98,7 +98,7 @@ class Climber:
             exact, expansion = self._expand(rows, regrid)
             marginal = Marginal.of(self.run, expansion)
             # A posterior only starts from this peak, so it can wait for the bend unless that would move it far.
-            if not bayesian or marginal.absorbed > 0.02 * rows.total:
+            if not bayesian or marginal.absorbed > FEW_ABSORBED * rows.total:
                 marginal = marginal.bent(exact)
             objective, free = Objective(layout, bayesian), layout.free(marginal.shared.centre)
             height, gradient, hessian = second_order(objective.using(marginal), free)
@@ -215,6 +215,6 @@ def settle(exact: Exact, values: Tensor, bayesian: bool, known: Quadratic | None
         error = (first - second) / 2
         excess = float(max(error.square().mean().sqrt() / 0.02, error.abs().max() / 0.06))
         if excess <= 1:
-            return with_information((halves[0] + halves[1]) * 0.5)
+            return with_information((halves[0] + halves[1]) * 0.5).curved(exact, sample)
         size = int(size * min(max(2, 1.3 * excess**2), 1e3))
-    return with_information(exact.information(centre, exact.rows))
+    return with_information(exact.information(centre, exact.rows)).curved(exact, exact.rows)

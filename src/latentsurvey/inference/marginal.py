@@ -4,13 +4,22 @@ Guides, Newton steps and standard errors then have the same small dimension howe
 are, and the funnel between effects and their SD, which no Gaussian fits, is gone.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from latentsurvey.data.rows import Data
 from latentsurvey.inference.density import Exact, Quadratic
 from latentsurvey.inference.run import Run
 from latentsurvey.kernels.arrow import Arrow, block_times, by_block
-from latentsurvey.kernels.linalg import covariance_root, normal
+from latentsurvey.kernels.linalg import covariance_root, normal, square_root
+
+# Crossed effects are probed one by one up to this number, and this much work as `Likelihood.cost` counts it.
+_EXACT_BLOCK, _BUDGET = 500, 2e8
+_PROBES = 6
+# Effects that take less than this share of the respondents' degrees of freedom hardly shape the likelihood.
+FEW_ABSORBED = 0.02
 
 
 class Marginal:
@@ -39,6 +48,10 @@ class Marginal:
 
     def bent(self, exact: Exact) -> "Marginal":
         """With the effects' information moving with the shared values, as that of `exact` does."""
+        return self
+
+    def curved(self, exact: Exact, sample: Data) -> "Marginal":
+        """With the curvature of that movement too, which standard errors need and steps do not."""
         return self
 
     def __call__(self, shared: Tensor) -> Tensor:
@@ -172,19 +185,46 @@ class Laplace(Marginal):
     def like(self, expansion: Quadratic) -> "Laplace":
         return Laplace(self._run, expansion, self._bend)
 
+    def _probes(self, exact: Exact) -> tuple[Tensor, Tensor]:
+        """Moves (moves, effects) whose outer products add up to the effects' covariance, and the set of each."""
+        (blocks, size, _), root, sets = self._root.shape, self._root, torch.arange(len(self._freedom)).to(self._set)
+        if 1 < size <= _EXACT_BLOCK:
+            # A symmetric root gives each set its own part.
+            sd = by_block(self._sd, blocks)[..., None]
+            root = sd * square_root((root / sd) @ (root / sd).mT)
+        if blocks == 1 and size <= _EXACT_BLOCK and size * exact.cost < _BUDGET:
+            return root[0].T, self._set
+        # Levels that share no respondent move all at once. Crossed ones do with random signs, which adds no bias.
+        signs = normal((self.levels,), torch.Generator().manual_seed(0), root).sign()
+        return block_times(root, signs * (self._set == sets[:, None])), sets
+
     def bent(self, exact: Exact) -> "Laplace":
         """The log-determinant's slope through the information is a third derivative of the log-likelihood, summed
-        over the effects' covariance. Second differences of the gradient along a root of that covariance give it,
-        for all levels at once: exactly where no respondent has two effects, and without bias otherwise."""
-        centre, sets = self.expansion.centre, len(self._freedom)
-        signs = normal((self.levels,), torch.Generator().manual_seed(0), centre).sign()
-        directions = signs * (self._set == torch.arange(sets, device=centre.device)[:, None])
-        width = 0.05 if exact.rows.dtype == torch.float64 else 0.5
-        moves = torch.nn.functional.pad(width * block_times(self._root, directions), (len(self._layout), 0))
-        _, slopes = exact.total(centre + torch.cat([moves, -moves]))
-        tilts = self.absorb((slopes[:sets] + slopes[sets:] - 2 * self.expansion.slope) / (2 * width**2))
+        over the effects' covariance. Second differences of the gradient along a root of that covariance give it."""
+        (moves, owners), width = self._probes(exact), 0.05 if exact.rows.dtype == torch.float64 else 0.5
+        moves = torch.nn.functional.pad(width * moves, (len(self._layout), 0))
+        _, slopes = exact.total(self.expansion.centre + torch.cat([moves, -moves]))
+        curvatures = (slopes.unflatten(0, (2, -1)).mean(0) - self.expansion.slope) / width**2
+        tilts = self.absorb(moves.new_zeros(len(self._freedom), moves.shape[1]).index_add_(0, owners, curvatures))
         # Effects that the data say next to nothing of have no slope but rounding.
         return Laplace(self._run, self.expansion, -2 * tilts.T * (1 / self._freedom).where(self._freedom > 0.01, 0))
+
+    def curved(self, exact: Exact, sample: Data) -> "Laplace":
+        """The log-determinant's curvature is the change in the information, averaged over the effects."""
+        if self._bend is None or self.absorbed < FEW_ABSORBED * exact.rows.total:
+            return self
+        expansion, moves = self.expansion, self._probes(exact)[0]
+        if len(moves) > _PROBES:
+            moves = normal((_PROBES, len(moves)), torch.Generator().manual_seed(0), moves).sign() @ moves / _PROBES**0.5
+        moves = torch.nn.functional.pad(moves / 2, (len(self._layout), 0))
+        points = expansion.centre + torch.cat([0 * moves[:1], moves, -moves])
+        middle, *sides = (exact.information(point, sample).corner for point in points)
+        # Less what the bend has already, as a power law.
+        modelled = self._bend * self._freedom @ self._bend.T
+        modelled.diagonal().sub_((self._bend @ self._freedom / self.shared.centre).where(self._layout.bounded, 0))
+        change = torch.nn.functional.pad(2 * (torch.stack(sides) - middle).sum(0) - modelled / 2, (0, self.levels))
+        information = Arrow(expansion.information.top + change, expansion.information.blocks)
+        return self.like(replace(expansion, information=information))
 
     def between_levels(self, concentration: Tensor) -> tuple[Tensor, Tensor]:
         """Split the marginal's gradient into a total over rows and the part from which levels were drawn.

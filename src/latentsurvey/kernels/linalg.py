@@ -26,7 +26,7 @@ def covariance_root(precision: Tensor, floor: float = FLAT) -> Tensor:
 def square_root(matrix: Tensor) -> Tensor:
     """The symmetric root of a symmetric matrix's positive part."""
     sizes, axes = torch.linalg.eigh(matrix)
-    return axes * sizes.clamp_min(0).sqrt() @ axes.T
+    return axes * sizes.clamp_min(0).sqrt().unsqueeze(-2) @ axes.mT
 
 
 def bounded_step(precision: Tensor, gradient: Tensor, radius: float) -> Tensor:

@@ -1,7 +1,7 @@
 """The result of fitting a trait model."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,6 @@ from latentsurvey.results.rescaled import Rescaled
 from latentsurvey.results.respondents import respondents
 from latentsurvey.structure.traits.program import TraitProgram
 
-if TYPE_CHECKING:
-    from latentsurvey.models.item_response import ItemResponse
-
 
 def _listed(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
@@ -32,7 +29,8 @@ class TraitFit(Fit):
     respondents read it with the fit's `counts` and design. `**reading` is as for `scores`.
     """
 
-    model: "ItemResponse"
+    # An `ItemResponse`, which comes after results in the order of imports.
+    model: Any
     _program: TraitProgram
 
     def items(self) -> pd.DataFrame:
