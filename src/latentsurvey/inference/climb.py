@@ -183,17 +183,18 @@ def ascend(run: Run, starts: Tensor, bayesian: bool) -> tuple[Exact, Marginal, b
     best.refine(bayesian, tolerance)
     best.relabel()
     exact = Exact(run, best.likelihood or run.program.likelihood(best.values[None], batch), batch)
-    # A posterior goes on from the expansion, but an estimate is its centre.
-    return exact, settle(exact, best.values, bayesian, best.expansion if bayesian else None), best.converged
+    # A posterior can go on from the expansion before the last step, which saves a pass over much data.
+    known = best.expansion if bayesian and exact.cost > 5e7 else None
+    return exact, settle(exact, best.values, bayesian, known, best.sample_size), best.converged
 
 
-def settle(exact: Exact, values: Tensor, bayesian: bool, known: Quadratic | None = None) -> Marginal:
+def settle(exact: Exact, values: Tensor, bayesian: bool, known: Quadratic | None = None, size: int = 0) -> Marginal:
     """The expansion at `values`, or at the `known` one's centre, with information from enough rows.
 
     Two independent samples show how far the standard errors are from those that all rows would give. The
-    samples grow until that is about 2%.
+    samples grow, from at least `size`, until that is about 2%.
     """
-    run, size = exact.run, 2 * FIRST_BATCH
+    run = exact.run
     objective = Objective(run.program.layout.shared, bayesian)
     centre = known.centre if known else values
 
@@ -208,8 +209,8 @@ def settle(exact: Exact, values: Tensor, bayesian: bool, known: Quadratic | None
         return marginal
 
     # The samples must be worth taking twice over, and large against the number of parameters.
-    size = max(size, _ROWS_PER_PARAMETER * objective.layout.free_size)
-    while 3 * size < len(exact.rows) and (sample := exact.sample(size)) is not exact.rows:
+    size = max(size, 2 * FIRST_BATCH, _ROWS_PER_PARAMETER * objective.layout.free_size)
+    while 4 * size < len(exact.rows) and (sample := exact.sample(size)) is not exact.rows:
         halves = [exact.information(centre, rows) for rows in (sample, exact.sample(size))]
         first, second = (covariance_root(objective.precision(with_information(h))).norm(dim=1).log() for h in halves)
         error = (first - second) / 2

@@ -24,6 +24,9 @@ from latentsurvey.kernels.diagnostics import pareto_k
 from latentsurvey.kernels.linalg import balanced_draws, normal
 from latentsurvey.program.layout import Layout
 
+# Chains cannot learn a larger mass matrix in the iterations that they have.
+_SAMPLED_PARAMETERS = 600
+
 
 def _pareto_k(run: Run, fitted: Fitted) -> dict[str, float]:
     guide, marginal, layout = fitted.approximation.guide, fitted.marginal, run.program.layout
@@ -76,12 +79,13 @@ def _repaired(run: Run, fitted: Fitted) -> Sample | None:
         )
     if fitted.corrected is None:
         return None
-    cost = overhead(layout.shared) + fitted.corrected.levels * (50 + len(layout.shared) / 4)
-    if (
-        (approximation.roughness > ROUGH or not approximation.converged)
-        and layout.shared.free_size <= 600
-        and cost * REPAIR_GRADIENTS < REPAIR_BUDGET
-    ):
+    cost, size = (
+        overhead(layout.shared) + fitted.corrected.levels * (50 + len(layout.shared) / 4),
+        layout.shared.free_size,
+    )
+    # The worst of many coordinates is rough by chance, and sampling them all adds noise of its own.
+    rough = approximation.roughness > (ROUGH if size <= 100 else 1.3 * ROUGH) or not approximation.converged
+    if rough and size <= _SAMPLED_PARAMETERS and cost * REPAIR_GRADIENTS < REPAIR_BUDGET:
         return _sample(run, *fitted.for_sampling(joint=False), fitted.corrected, cost, 0, fitted.corrected.complete)
     return None
 
