@@ -1,7 +1,6 @@
 """Which reader a file needs, opening compressed files, and importing the optional readers."""
 
 import codecs
-import importlib
 import io
 import lzma
 import os
@@ -15,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from latentsurvey.errors import InputError
+from latentsurvey.errors import InputError, import_extra
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": None, ".zip": None}
 
@@ -91,10 +90,7 @@ def unpacked(path: Path) -> Path | bytes:
 
 
 def optional_reader(module: str, extra: str, path: Path) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(f"Reading {path.name} needs an extra: pip install 'latentsurvey[{extra}]'") from None
+    return import_extra(module, extra, f"Reading {path.name}")
 
 
 def wrong_encoding(path: Path, encoding: str | None) -> InputError:

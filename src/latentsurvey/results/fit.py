@@ -222,7 +222,11 @@ class Fit:
         tensors |= {f"encoder.{name}": tensor for name, tensor in outcome.encoder.items()}
         storage.write(Path(folder).expanduser() / storage.FILE_NAME, header, tensors)
 
-    def __repr__(self) -> str:
+    @property
+    def _title(self) -> str:
         guide = "marginal" if self.options.guide == "auto" else self.options.guide
         method = f"svi, {guide} guide" if self.options.method == "svi" else self.options.method
-        return render(f"{type(self.model).__name__} ({method})", self._summary, self.metrics, self.notes)
+        return f"{type(self.model).__name__} ({method})"
+
+    def __repr__(self) -> str:
+        return render(self._title, self._summary, self.metrics, self.notes)
