@@ -35,14 +35,21 @@ def _fisher(term: PredictorTerm, values: Tensor, points: Tensor, step: Tensor) -
     return (at.log_probs.exp() * ((high.log_probs - low.log_probs) / (2 * _STEP)) ** 2).sum(0)[..., 0]
 
 
+def along(
+    program: TraitProgram, at: Sequence[float] | None, trait: str | None, group: Label | None
+) -> tuple[int, int | None, np.ndarray]:
+    """The number of the trait, that of the group whose items are meant, and the values of the trait."""
+    axis = _choice("trait", trait, program.traits, "The model has several traits")
+    own_group = None
+    if program.context.common.separate or group is not None:
+        own_group = _choice("group", group, program.context.groups.labels, "The curves are for one group's items")
+    return axis, own_group, np.linspace(-4, 4, 81) if at is None else np.array(at, dtype=float).ravel()
+
+
 def item_information(
     program: TraitProgram, values: Tensor, at: Sequence[float] | None, trait: str | None, group: Label | None
 ) -> pd.DataFrame:
-    axis = _choice("trait", trait, program.traits, "Information is about one trait")
-    own_group = None
-    if program.context.common.separate or group is not None:
-        own_group = _choice("group", group, program.context.groups.labels, "Information is for one group's items")
-    places = np.linspace(-4, 4, 81) if at is None else np.array(at, dtype=float).ravel()
+    axis, own_group, places = along(program, at, trait, group)
     direction = torch.eye(len(program.traits)).to(values)[axis, :, None, None]
     points, found = direction * values.new_tensor(places)[:, None], dict[int, np.ndarray]()
     for term, block in zip(program.terms, program.blocks, strict=True):
