@@ -129,6 +129,21 @@ def demo(
 
 
 @command
+def report(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or a saved fit.")],
+    out: Annotated[Path | None, typer.Option(help="A new .html file. By default report.html beside the fit.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The fitted data, for the plots and checks that need rows.")] = None,
+) -> None:
+    """Write one self-contained HTML page: what was fitted, a verdict, tables and plots."""
+    from latentsurvey.models.registry import load
+
+    out = out or (run if run.is_dir() else run.parent) / "report.html"
+    _require_new(out)
+    load(run).report(out, data)
+    typer.echo(f"Report written to {out}")
+
+
+@command
 def score(
     run: Annotated[Path, typer.Argument(help="A run's folder, or a saved fit.")],
     data: Annotated[Path, typer.Argument(help="The respondents to score.")],

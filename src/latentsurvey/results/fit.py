@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -25,9 +25,13 @@ from latentsurvey.inference.run import Outcome
 from latentsurvey.program.covariates import gaps, patched
 from latentsurvey.program.program import Program
 from latentsurvey.program.specification import Specification
+from latentsurvey.reporting import export
 from latentsurvey.reporting.terminal import render
 from latentsurvey.results import storage
 from latentsurvey.results.problem import as_rows
+
+if TYPE_CHECKING:
+    from latentsurvey.results.plots import Plots
 
 
 @dataclass(eq=False, repr=False)
@@ -221,6 +225,48 @@ class Fit:
         tensors |= {f"tally.{name}": tensor for name, tensor in self._program.tally.items()}
         tensors |= {f"encoder.{name}": tensor for name, tensor in outcome.encoder.items()}
         storage.write(Path(folder).expanduser() / storage.FILE_NAME, header, tensors)
+
+    # The modules below know every kind of fit, so they can be imported only after this one.
+
+    @property
+    def plot(self) -> "Plots":
+        """The fit's plots, as in `fit.plot.elbo()`. `fit.plot.available()` names them."""
+        from latentsurvey.results.plots import Plots
+
+        return Plots(self)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The tables that need no data, by name."""
+        from latentsurvey.results.tables import tables
+
+        return tables(self)
+
+    def export(self, path: str | os.PathLike[str], table: str | pd.DataFrame | None = None) -> None:
+        """Write one of `tables`, or any other table, as .csv, .xlsx or .tex.
+
+        By default a workbook gets all of `tables`, and the other formats get the summary.
+        """
+        if isinstance(table, pd.DataFrame):
+            export.export({"table": table}, Path(path).expanduser(), "table")
+        else:
+            export.export(self.tables(), Path(path).expanduser(), table)
+
+    def report(self, path: str | os.PathLike[str], data: Any = None) -> None:
+        """Write one self-contained HTML page. `data`, the fitted data, adds the plots and checks that need rows."""
+        from latentsurvey.results.report import write_report
+
+        write_report(self, Path(path).expanduser(), data)
+
+    def to_arviz(self) -> Any:
+        """The posterior draws as ArviZ's `DataTree`, with a variable for each quantity."""
+        from latentsurvey.results.arviz import to_arviz
+
+        return to_arviz(self)
+
+    def _repr_html_(self) -> str:
+        from latentsurvey.results.report import overview
+
+        return overview(self)
 
     @property
     def _title(self) -> str:

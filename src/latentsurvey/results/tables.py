@@ -1,0 +1,38 @@
+"""The tables that each kind of fit has without its data."""
+
+import pandas as pd
+
+from latentsurvey.results.class_fit import ClassFit
+from latentsurvey.results.fit import Fit
+from latentsurvey.results.list_fit import ListFit
+from latentsurvey.results.panel_fit import PanelFit
+from latentsurvey.results.path_fit import PathFit
+from latentsurvey.results.trait_fit import TraitFit
+
+
+def has_error_rates(fit: Fit) -> bool:
+    if isinstance(fit, PanelFit):
+        return bool(fit._program.wave.meanings)
+    if isinstance(fit, PathFit):
+        return bool(fit._program.rates)
+    return isinstance(fit, ClassFit) and bool(fit._program.meanings)
+
+
+def tables(fit: Fit) -> dict[str, pd.DataFrame]:
+    found, summary = {}, fit.summary()
+    if isinstance(fit, ClassFit | PathFit):
+        found["prevalence"] = summary.loc[summary["quantity"] == "prevalence", "estimate":"upper"]
+    if isinstance(fit, ClassFit | PanelFit | PathFit) and has_error_rates(fit):
+        found["error_rates"] = fit.error_rates()
+    if isinstance(fit, TraitFit):
+        found["items"] = fit.items()
+        if fit._program.layout.effects:
+            found["interviewer_variance"], found["interviewer_effects"] = fit.interviewer_report()
+    if isinstance(fit, PanelFit):
+        found |= {"shares": fit.shares(), "flows": fit.flows()}
+        if fit._program.ratios:
+            found["ratios"] = fit.ratios()
+    if isinstance(fit, ListFit):
+        found["population"] = fit.population()
+    metrics = pd.Series(fit.metrics, dtype=object).rename_axis("metric").to_frame("value")
+    return found | {"summary": summary, "metrics": metrics}
