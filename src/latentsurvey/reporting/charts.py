@@ -72,15 +72,18 @@ def curves(tables: Mapping[str, pd.DataFrame], title: str) -> "Figure":
     tables, title = _first(tables, title)
     figure, grid = _figure(len(tables), 4, 1.7 if len(tables) > 4 else 2.8)
     for axes, (name, table) in zip(grid, tables.items(), strict=True):
-        shown = table.iloc[:, 1:] if table.shape[1] == 2 else table
-        lines = {
-            key: axes.plot(table.index, shown[key].to_numpy(), color=_colour(at))[0] for at, key in enumerate(shown)
-        }
-        axes.set_title(_text(name, 26), fontsize=9)
-        if table.shape[1] > 1:
+        count = table.shape[1]
+        lines = axes.plot(table.index, table.to_numpy()[:, int(count == 2) :])
+        for at, line in enumerate(lines):
+            line.set_color(_colour(at) if count <= MAX_NAMED else (at / count, 0.45, 1 - at / count))
+        answer = f" = {_text(table.columns[1], 12)}" if count == 2 else ""
+        axes.set_title(_text(name, 18 if answer else 26) + answer, fontsize=9)
+        if count > 1:
             axes.set(ylim=(-0.02, 1.02), yticks=[0, 0.5, 1])
-        if len(lines) <= MAX_NAMED:
-            _legend(axes, lines, fontsize=7, handlelength=1, handletextpad=0.2, labelspacing=0.1)
+        if count > 2:
+            # Many categories shade from the first to the last.
+            named = {table.columns[at]: lines[at] for at in (range(count) if count <= MAX_NAMED else (0, -1))}
+            _legend(axes, named, fontsize=7, handlelength=1, handletextpad=0.2, labelspacing=0.1)
     figure.suptitle(title)
     figure.supxlabel(_text(table.index.name), fontsize=10)
     figure.supylabel("Probability of the answer, or the expected answer", fontsize=10)

@@ -24,7 +24,8 @@ table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabula
 th, td { padding: 0.15rem 0.6rem; text-align: left }
 th { position: sticky; top: 0; background: #e8edf2; vertical-align: bottom }
 tr:nth-child(even) { background: #f6f7f9 }
-.number { text-align: right; white-space: nowrap }
+.number { text-align: right }
+td.number { white-space: nowrap }
 .good, .bad { padding: 0.6rem 1rem; font-weight: 600; border-left: 5px solid #007a59; background: #e6f5f0 }
 .bad { border-color: #b33c00; background: #fcebe0 }
 @media print { .table { max-height: none } }

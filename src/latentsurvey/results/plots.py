@@ -10,7 +10,7 @@ from latentsurvey.analysis.classes.residuals import Pairs
 from latentsurvey.analysis.traits.information import along
 from latentsurvey.analysis.traits.item_curves import item_curves
 from latentsurvey.data.columns import Selection
-from latentsurvey.data.labels import Label
+from latentsurvey.data.labels import Label, label
 from latentsurvey.errors import InputError
 from latentsurvey.reporting import charts
 from latentsurvey.results.class_fit import ClassFit
@@ -33,8 +33,8 @@ def _joined(rows: pd.DataFrame, parts: Sequence[str], separator: str = ", ") -> 
     return [separator.join(part for part in row if isinstance(part, str)) for row in known]
 
 
-def _labelled(rows: pd.DataFrame, label: Sequence[str], series: Sequence[str]) -> pd.DataFrame:
-    return rows.assign(label=_joined(rows, label), series=_joined(rows, series))
+def _labelled(rows: pd.DataFrame, names: Sequence[str], series: Sequence[str]) -> pd.DataFrame:
+    return rows.assign(label=_joined(rows, names), series=_joined(rows, series))
 
 
 class Plots:
@@ -78,15 +78,21 @@ class Plots:
             raise InputError(f"This {kind} has no plot `{name}`, which needs {needs}. It has: {', '.join(names)}.")
         return self._fit
 
+    def _unasked(self, group: Label | None) -> set[str]:
+        """The items that the group never answered, whose curves would be those of the prior."""
+        rows = self._fit._summary.reindex(columns=["quantity", "status", "item", "group"])
+        rows = rows[(rows["quantity"] == "discrimination") & (rows["status"] == "not estimated")]
+        return set() if group is None else set(rows.loc[rows["group"] == label(group), "item"])
+
     def item_curves(
         self, items: Selection | None = None, *, trait: str | None = None, group: Label | None = None
     ) -> "Figure":
         """Each answer's probability along the trait, or a continuous item's expected answer, for up to 24 `items`."""
         fit: TraitFit = self._having("item_curves", "a trait model")
         tables = item_curves(fit._program, fit._outcome.values, trait, group)
-        if items is not None:
-            names = fit.model.own_items(items, fit.model.columns(), "items")
-            tables = {name: tables[name] for name in names if name in tables}
+        names = list(tables) if items is None else fit.model.own_items(items, fit.model.columns(), "items")
+        known = tables.keys() - self._unasked(group)
+        tables = {name: tables[name] for name in names if name in known}
         if not tables:
             raise InputError("None of these `items` measures that trait in that group.")
         return charts.curves(tables, "Item curves")
@@ -94,7 +100,8 @@ class Plots:
     def information(self, *, trait: str | None = None, group: Label | None = None) -> "Figure":
         """The information of all items together, and of each."""
         fit: TraitFit = self._having("information", "a trait model")
-        return charts.information(fit.item_information(trait=trait, group=group), "Where the items measure best")
+        table = fit.item_information(trait=trait, group=group).drop(columns=list(self._unasked(group)), errors="ignore")
+        return charts.information(table, "Where the items measure best")
 
     def item_map(self, data: Any = None, *, trait: str | None = None) -> "Figure":
         """The weighted distribution of the scores, against each item's difficulties: threshold ÷ discrimination."""

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from scipy.special import chdtrc
 
-from latentsurvey.errors import InputError
+from latentsurvey.errors import InputError, import_extra
 from latentsurvey.reporting import page
 from latentsurvey.reporting.files import replacing
 from latentsurvey.reporting.terminal import MAX_ROWS
@@ -76,7 +76,8 @@ def _settings(fit: Fit) -> pd.DataFrame:
         own |= {"family": whole["family"]} if "family" in whole else {}
     settings |= {"design": fit.design.model_dump(mode="json", exclude_defaults=True) if fit.design else "none"}
     settings |= fit.options.model_dump(mode="json", exclude_defaults=True)
-    return pd.DataFrame([(key, _described(value)) for key, value in settings.items()], columns=["setting", "value"])
+    rows = [(key, text) for key, value in settings.items() if (text := _described(value))]
+    return pd.DataFrame(rows, columns=["setting", "value"])
 
 
 def _views(fit: Fit, name: str) -> list[dict[str, Any]]:
@@ -96,11 +97,19 @@ def _plots(fit: Fit, data: Any) -> Iterator[str]:
         views, rows = _views(fit, name), [data] * (name in _NEED_ROWS)
         for view in views[:MAX_VIEWS]:
             yield page.element("h3", _described(view)) * bool(view)
-            yield page.image(getattr(fit.plot, name)(*rows, **view))
+            try:
+                yield page.image(getattr(fit.plot, name)(*rows, **view))
+            except InputError as error:
+                # One trait or group may have nothing to draw, and that must not cost the others their page.
+                if not view:
+                    raise
+                yield page.element("p", str(error))
         if len(views) > MAX_VIEWS:
             yield page.element("p", f"The first {MAX_VIEWS} of {len(views):,}. fit.plot.{name}() draws any other.")
-    if data is None and set(names) & set(_NEED_ROWS):
+    if (takes_rows := not set(names).isdisjoint(_NEED_ROWS)) and data is None:
         yield page.element("p", "Residuals and other plots that need rows are left out. To add them, pass --data.")
+    elif data is not None and not takes_rows:
+        yield page.element("p", "This fit has no plot that needs rows, so the data was not read.")
 
 
 def overview(fit: Fit) -> str:
@@ -111,6 +120,7 @@ def overview(fit: Fit) -> str:
 def write_report(fit: Fit, path: Path, data: Any) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} must end in .html.")
+    import_extra("matplotlib", "plot", "A report")
     tables = fit.tables()
     if data is not None and isinstance(fit, TraitFit):
         tables = {"reliability": fit.reliability(data), "item_fit": fit.item_fit(data)} | tables
