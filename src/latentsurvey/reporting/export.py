@@ -35,7 +35,7 @@ def cell_text(cell: Any) -> str:
 
 
 def _write_latex(table: pd.DataFrame, path: Path) -> None:
-    rows = [table.columns, *table.itertuples(index=False)]
+    rows = [tuple(table.columns), *table.itertuples(index=False)]
     head, *body = (" & ".join(cell_text(cell).translate(_LATEX) for cell in row) + r" \\" for row in rows)
     alignment = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in table.dtypes)
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""]

@@ -160,7 +160,7 @@ class Plots:
         rows = rows.assign(move=rows["from"] + " → " + rows["to"], wave="wave " + rows["wave"])
         rows = _labelled(rows, ["move", "group", "wave"], []).assign(series="corrected")
         observed = [
-            rows.assign(estimate=rows[name], lower=np.nan, upper=np.nan, series=name)
+            rows.assign(estimate=rows[name], lower=np.nan, upper=np.nan, series=str(name))
             for name in rows.filter(regex=r"^observed\[")
         ]
         table = pd.concat([rows, *observed])
