@@ -86,7 +86,7 @@ def curves(tables: Mapping[str, pd.DataFrame], title: str) -> "Figure":
             _legend(axes, named, fontsize=7, handlelength=1, handletextpad=0.2, labelspacing=0.1)
     figure.suptitle(title)
     figure.supxlabel(_text(table.index.name), fontsize=10)
-    figure.supylabel("Probability of the answer, or the expected answer", fontsize=10)
+    figure.supylabel("Probability, or expected answer", fontsize=10)
     return figure
 
 

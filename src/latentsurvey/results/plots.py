@@ -10,7 +10,7 @@ from latentsurvey.analysis.classes.residuals import Pairs
 from latentsurvey.analysis.traits.information import along
 from latentsurvey.analysis.traits.item_curves import item_curves
 from latentsurvey.data.columns import Selection
-from latentsurvey.data.labels import Label, label
+from latentsurvey.data.labels import Label
 from latentsurvey.errors import InputError
 from latentsurvey.reporting import charts
 from latentsurvey.results.class_fit import ClassFit
@@ -78,12 +78,6 @@ class Plots:
             raise InputError(f"This {kind} has no plot `{name}`, which needs {needs}. It has: {', '.join(names)}.")
         return self._fit
 
-    def _unasked(self, group: Label | None) -> set[str]:
-        """The items that the group never answered, whose curves would be those of the prior."""
-        rows = self._fit._summary.reindex(columns=["quantity", "status", "item", "group"])
-        rows = rows[(rows["quantity"] == "discrimination") & (rows["status"] == "not estimated")]
-        return set() if group is None else set(rows.loc[rows["group"] == label(group), "item"])
-
     def item_curves(
         self, items: Selection | None = None, *, trait: str | None = None, group: Label | None = None
     ) -> "Figure":
@@ -91,8 +85,7 @@ class Plots:
         fit: TraitFit = self._having("item_curves", "a trait model")
         tables = item_curves(fit._program, fit._outcome.values, trait, group)
         names = list(tables) if items is None else fit.model.own_items(items, fit.model.columns(), "items")
-        known = tables.keys() - self._unasked(group)
-        tables = {name: tables[name] for name in names if name in known}
+        tables = {name: tables[name] for name in names if name in tables}
         if not tables:
             raise InputError("None of these `items` measures that trait in that group.")
         return charts.curves(tables, "Item curves")
@@ -100,8 +93,7 @@ class Plots:
     def information(self, *, trait: str | None = None, group: Label | None = None) -> "Figure":
         """The information of all items together, and of each."""
         fit: TraitFit = self._having("information", "a trait model")
-        table = fit.item_information(trait=trait, group=group).drop(columns=list(self._unasked(group)), errors="ignore")
-        return charts.information(table, "Where the items measure best")
+        return charts.information(fit.item_information(trait=trait, group=group), "Where the items measure best")
 
     def item_map(self, data: Any = None, *, trait: str | None = None) -> "Figure":
         """The weighted distribution of the scores, against each item's difficulties: threshold ÷ discrimination."""
