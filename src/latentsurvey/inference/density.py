@@ -1,6 +1,5 @@
 """Log-likelihoods as functions of the values, and the densities over free coordinates made from them."""
 
-from latentsurvey.kernels.derivatives import pushforward, second_order, value_and_gradient
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from latentsurvey.data.rows import Data
 from latentsurvey.inference.run import Run
 from latentsurvey.kernels.arrow import Arrow
-from latentsurvey.kernels.derivatives import Function
+from latentsurvey.kernels.derivatives import Function, pushforward, second_order, value_and_gradient
 from latentsurvey.program.layout import Layout
 from latentsurvey.program.likelihood import Derivatives, Likelihood
 
@@ -83,7 +82,7 @@ class Exact:
         )
 
     def _without_derived(self, matrix: Arrow, values: Tensor, sample: Data) -> Tensor:
-        """The information's top by the chain rule. A likelihood is far from quadratic in, say, an inverse correlation."""
+        """The information's top by the chain rule. A likelihood is far from quadratic in an inverse correlation."""
         layout = self.run.program.layout.shared
         if not layout.derives:
             return matrix.top

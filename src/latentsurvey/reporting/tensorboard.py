@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.hparams.summary_v2 import HParam, Metric, hparams_config_pb, hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 
@@ -64,7 +64,11 @@ class TensorBoard:
         if resumed:
             # A resumed fit logs its steps again, and this tells TensorBoard to drop the earlier ones.
             self._write(session_log=SessionLog(status=SessionLog.START))
-        self._write(summary=hparams_pb({key: value for key, value in settings.items() if value is not None}))
+        known = {key: value for key, value in settings.items() if value is not None}
+        # Without this list, the table of runs would have a column for every parameter's curve.
+        shown = [Metric(f"result/{key}") for key in ("converged", "log_likelihood", "bic", "seconds")]
+        self._write(summary=hparams_config_pb([HParam(key) for key in known], shown))
+        self._write(summary=hparams_pb(known, trial_id="/".join(folder.absolute().parts[-2:])))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

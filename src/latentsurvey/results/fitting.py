@@ -45,6 +45,7 @@ def _history(steps: list[Step], started: float) -> pd.DataFrame:
 
 def _board(problem: Problem, folder: Path, resume: bool) -> TensorBoard:
     settings = dict(problem.options) | {"model": type(problem.model).__name__, "items": len(problem.model.columns())}
+    settings["device"] = str(problem.rows.device)
     held_out = None
     if problem.held_out is not None:
         # Each step pays for this, so it gets a sample, which also needs no other rank.
