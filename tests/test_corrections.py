@@ -241,3 +241,9 @@ def test_the_true_dependence_gives_the_true_rates():
 def test_bad_requests_are_refused(fit, call, message):
     with pytest.raises(ls.InputError, match=message):
         call(fit)
+
+
+@pytest.mark.parametrize("design", [None, DESIGN], ids=["simple", "clustered"])
+def test_totals_count_the_respondents_that_were_held_out(survey, design):
+    table = MODEL.fit(survey, design=design, method="mle", holdout=0.3).corrected()
+    assert table.loc["total", "estimate"].sum() == pytest.approx(survey["w"].sum() if design else 1500)

@@ -158,3 +158,14 @@ def test_the_posterior_of_two_lists_equals_its_integral():
     assert found["estimate"] == pytest.approx(weights @ sizes, abs=0.1 * found["sd"])
     limits = sizes[np.searchsorted(weights.cumsum(), [0.025, 0.975])]
     assert list(found[["lower", "upper"]]) == pytest.approx(limits, abs=0.25 * found["sd"])
+
+
+def test_a_holdout_is_refused():
+    with pytest.raises(ls.InputError, match="holdout"):
+        ls.CaptureRecapture("A..C").fit(THREE, counts="n", holdout=0.2)
+
+
+def test_people_who_are_never_seen_cannot_be_simulated():
+    fit = ls.CaptureRecapture("A..B").fit(TWO.assign(n=[0, 20, 10]), counts="n", method="mle")
+    with pytest.raises(ls.InputError, match="too small to simulate"):
+        fit.simulate(10)

@@ -130,3 +130,14 @@ def test_a_formula_in_a_config_gives_the_plain_fit_and_survives_saving(tmp_path)
     assert_close(fit.summary(), plain.fit(table, counts="count", method="mle").summary(), mean=1e-3, sd=1e-3)
     fit.save(tmp_path / "fit")
     assert_same_fit(ls.load(tmp_path / "fit"), fit)
+
+
+def test_a_runaway_dependence_does_not_shorten_the_limits_of_rates():
+    # Simulated: the 200 positives all answer 1 to both A and D, so their dependence has no finite estimate.
+    table = grid(A=(0, 1), B=(0, 1), C=(0, 1), D=(0, 1))
+    negative = 1000 * np.where(table == 1, [0.1, 0.1, 0, 0.1], [0.9, 0.9, 1, 0.9]).prod(1)
+    positive = 200 * np.where(table == 1, [1, 0.6, 0.9, 1], [0, 0.4, 0.1, 0]).prod(1)
+    model = ls.LatentClass("A..D", classes=[0, 1], dependence="A:D:class")
+    summary = model.fit(table.assign(count=(negative + positive).round()), counts="count", method="mle").summary()
+    # No error among the 180 whom C shows to be positive.
+    assert summary.loc["false_negative[A]", "upper"] == pytest.approx(1 - np.exp(-1.92 / 180), rel=0.15)

@@ -67,6 +67,7 @@ def fit(path: str, seed: int, draws: int, integrated: bool) -> Result:
     # From a random start, a chain can settle in the mirror image, with the rating's loading pressed against zero.
     start = {"slopes": jnp.ones(len(ITEMS)), "loading": spread / 2, "residual_sd": spread / 2, "intercept": mean}
     start |= {"means": jnp.full(len(levels), mean), "thresholds": jnp.zeros(len(ITEMS))}
+    start["trait"] = jax.nn.standardize(answers.sum(1))
 
     def sample() -> dict[str, np.ndarray]:
         kernel = NUTS(_model, init_strategy=init_to_value(values=start), dense_mass=integrated)

@@ -47,5 +47,5 @@ def metrics(run: Run, outcome: Outcome) -> dict[str, Any]:
 def notes(run: Run, outcome: Outcome) -> list[str]:
     found = [f"Not converged: {problem}." for problem in outcome.problems]
     if isinstance(run.program, ClassProgram):
-        found += weak_classes(run, run.program, outcome.values) + few_starts(outcome.metrics)
-    return found + run.program.notes(outcome.values)
+        found += weak_classes(run, run.program, outcome.values)
+    return found + few_starts(outcome.metrics) + run.program.notes(outcome.values)

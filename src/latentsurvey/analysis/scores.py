@@ -51,7 +51,7 @@ def score(program: Program, outcome: Outcome, values: Tensor, rows: Rows) -> pd.
 
 
 def _score(program: Program, likelihood: Likelihood, outcome: Outcome, values: Tensor, rows: Rows) -> pd.DataFrame:
-    exact, size = partial(likelihood.posterior, values), 4 * likelihood.room.rows(likelihood.depth)
+    exact, size = partial(likelihood.posterior, values), likelihood.room.rows(likelihood.depth)
     if not outcome.encoder:
         return _table(program, exact, rows, size)
     table = _table(program, _encoded(likelihood, outcome.values, rows, outcome.encoder), rows, size)

@@ -31,7 +31,9 @@ def blank_rows(coding: Coding, respondents: Any, generator: torch.Generator) -> 
     elif respondents < 1 or respondents % 1:
         raise InputError(f"The number of respondents must be a positive whole number, not {respondents}.")
     elif coding.numbers:
-        raise InputError(f"The model has the covariates {coding.numbers}. Pass data that has them, and not a number.")
+        raise InputError(
+            f"The model has the numeric covariates {coding.numbers}. Pass data with every covariate, not a number."
+        )
     else:
         size = int(respondents)
         factors, numbers = (

@@ -188,7 +188,8 @@ class Rows(Data):
 
     def answered(self) -> Tensor:
         """How many items each row has an answer to."""
-        return (self.codes >= 0).sum(0) + (~self.values.isnan()).sum(0)
+        # Summing widens every cell first, so a narrow type is several times as fast.
+        return ((self.codes >= 0).sum(0, dtype=torch.int16) + (~self.values.isnan()).sum(0, dtype=torch.int16)).long()
 
     def blank(self) -> "Rows":
         """The same respondents with no answers."""

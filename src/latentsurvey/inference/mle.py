@@ -23,19 +23,23 @@ _NEAR, _ON = 2.0, 30.0
 def _profile_limits(
     layout: Layout, objective: Function, values: Tensor, near: Tensor, root: Tensor, drop: float
 ) -> Tensor:
-    """For each position in `near`, the values at which raising it has cost the profile likelihood `drop`.
+    """For each position in `near`, the values at which bringing it back has cost the profile likelihood `drop`.
 
-    The others follow by a few Newton steps within the directions `root`, in which the peak is curved.
+    A bounded value comes back from zero, and any other from infinity. The others follow by a few Newton steps
+    within the directions `root`, in which the peak is curved.
     """
     peak = objective(layout.free(values)[None])
     probability = torch.tensor([layout.supports[at] == "probability" for at in near.tolist()], device=values.device)
-    low = values[near].log().clamp_min(-25)
+    bounded, back = layout.bounded[near], -values[near].sign()
+    low = values[near].log().clamp_min(-25).where(bounded, -values[near].abs())
     high, best = torch.where(probability, 7.0, 3.0).to(values), values.repeat(len(near), 1)
     for _ in range(13):
         middle = (low + high) / 2
         # A simplex is renormalised by `free`, so the value set here is the odds.
-        free = layout.free(values.repeat(len(near), 1).scatter(1, near[:, None], middle.exp()[:, None]))
-        _, across = value_and_gradient(lambda x: layout.values(x).gather(1, near[:, None]).log(), free)
+        moved = middle.exp().where(bounded, back * middle)
+        free = layout.free(values.repeat(len(near), 1).scatter(1, near[:, None], moved[:, None]))
+        _, across = value_and_gradient(lambda x: layout.values(x).gather(1, near[:, None]), free)
+        across = across / moved[:, None]
         across = torch.nn.functional.normalize(across @ root, dim=1, eps=1e-9)
         height = torch.full_like(low, -torch.inf)
         point = free
@@ -106,7 +110,12 @@ class _Intervals:
         reached = self.estimate[None]
         if len(near):
             objective, drop = self.objective.using(log_likelihood), design_effect * self.z**2 / 2
-            points = _profile_limits(self.layout, objective, self.values, near, firm, drop)
+            # A log-linear term that has run away would hold the others on their bounds however far they were raised.
+            values, real = self.values, [own == "real" for own in self.layout.supports]
+            adrift = self.layout.sampled & spread.new_tensor(real).bool() & (spread > _ON * self.layout.unit)
+            for at in adrift.nonzero():
+                values = _profile_limits(self.layout, objective, values, at, firm, drop / 1000)[0]
+            points = _profile_limits(self.layout, objective, values, near, firm, drop)
             reached = torch.cat([reached, self.program.report(self.marginal.complete(points))])
         top = self.probability & (self.estimate > 0.5)
         return torch.stack([reached.amin(0) * top, reached.amax(0).where(~top, 1)])

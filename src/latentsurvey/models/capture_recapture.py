@@ -19,6 +19,7 @@ from latentsurvey.program.covariates import Groups
 from latentsurvey.program.program import Tally
 from latentsurvey.results.fit import Fit
 from latentsurvey.results.list_fit import ListFit
+from latentsurvey.results.problem import Problem
 from latentsurvey.structure.context import Context
 from latentsurvey.structure.lists.program import ListProgram
 
@@ -151,6 +152,11 @@ class CaptureRecapture(ClassModel[ListFit]):
         }
         table = pd.DataFrame.from_dict(records, orient="index").rename_axis("dependence")
         return table.rename(columns={"estimate": "population_size"}).sort_values("aic", kind="stable")
+
+    def _solve(self, problem: Problem, *rest: Any, **named: Any) -> ListFit:
+        if problem.options.holdout:
+            raise InputError("Lists take no `holdout`: the records set aside would be missing from the size.")
+        return super()._solve(problem, *rest, **named)
 
     def build(self, context: Context) -> ListProgram:
         return ListProgram(context, self.classes, self.errors(), list(self.erroneous))

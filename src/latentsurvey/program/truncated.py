@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import Data, Rows
+from latentsurvey.errors import InputError
 from latentsurvey.program.likelihood import Likelihood, Room
 from latentsurvey.program.mixture import Mixture
+
+# Rows are drawn again until they are seen, which takes about the inverse of this many rounds.
+_LEAST_SEEN = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,8 @@ class Truncated(Likelihood):
         return self.mixture.describe(values, rows)
 
     def simulate(self, values: Tensor, rows: Rows, generator: torch.Generator | None) -> Rows:
+        if len(rows) and not (seen := float(self.log_seen(values, rows).min().exp())) > _LEAST_SEEN:
+            raise InputError(f"Some people have a chance of {seen:.1g} of being on any list: too small to simulate.")
         codes, waiting = rows.codes.clone(), torch.arange(len(rows), device=rows.device)
         # A row that is all zeros already has nothing left to draw.
         while len(waiting := waiting[(rows.codes[:, waiting] < 0).any(0)]):

@@ -70,7 +70,8 @@ class ClassFit(Fit):
         rows = problem.all_rows()
         rows = replace(rows, counts=rows.counts * (rows.answered() > 0))
         run = Run(program, problem.rows, problem.options, torch.Generator().manual_seed(0), problem.sampling)
-        survey = Survey(rows, problem.sampling, lambda names: source.load(data, reading, lambda _: names))
+        kept = problem.rows.total / (problem.rows.total + problem.held_out.total) if problem.held_out else 1.0
+        survey = Survey(rows, problem.sampling, lambda names: source.load(data, reading, lambda _: names), kept)
         return Study(program, self._outcome.values, self._outcome.log_likelihood, run, survey)
 
     def _bootstrap(self, data: Any, replicates: int, seed: int) -> bootstrap.Bootstrap:

@@ -39,16 +39,18 @@ class Survey:
     ----------
     rows : their counts are weighted, and 0 without any answer.
     read : gives other columns of the same rows.
+    kept : the share of the respondents that a holdout has left in `rows`.
     """
 
     rows: Rows
     sampling: Sampling | None
     read: Callable[[list[str]], pd.DataFrame]
+    kept: float = 1.0
 
     @property
     def scale(self) -> float:
-        """What the sampling weights were multiplied by."""
-        return self.sampling.sample.scale if self.sampling else 1.0
+        """What one member of the population counts for in `rows`."""
+        return self.kept * (self.sampling.sample.scale if self.sampling else 1.0)
 
     @property
     def df(self) -> float:

@@ -278,8 +278,8 @@ class TraitProgram(Program):
         return draws if aligned.equal(draws) else self.layout.consistent(aligned)
 
     def describe_states(self, posterior: Tensor, points: Tensor) -> dict[str, Any]:
-        means = (posterior * points).sum(1)
-        sds = (posterior * (points - means[:, None]) ** 2).sum(1).sqrt()
+        means, squares = (torch.einsum("kn,tkn->tn", posterior, power) for power in (points, points.square()))
+        sds = (squares - means.square()).clamp_min(0).sqrt()
         columns = zip(self.traits, means.numpy(force=True), sds.numpy(force=True), strict=True)
         return {key: column for name, mean, sd in columns for key, column in ((name, mean), (f"{name}_sd", sd))}
 
