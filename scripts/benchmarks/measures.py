@@ -56,14 +56,15 @@ def against_nuts(bench: Bench, *, integrated: bool) -> Row:
 def against_textbook(workload: Workload, guide: str, bench: Bench) -> Row:
     data, peer = workload(bench), Peer("textbook Pyro, to its final ELBO", "textbook_pyro.fit")
     ours, other = _ours(bench, data, guide=guide, refine=False), peer.run(bench, data)
-    elbo = ours["metrics"]["elbo"]
+    elbo, seconds = ours["metrics"]["elbo"], ours["seconds"]
     notes = [*accuracy.convergence(ours), f"ELBO {elbo:,.0f}"]
     if other:
         verdict = "no lower" if elbo >= other["elbo"] else "**lower**"
         notes[-1] += f" against {other['elbo']:,.0f} ± {other['elbo_error']:,.0f}: {verdict}"
-        notes.append(f"Pyro ran {other['seconds_to_stop']:.1f} s in all")
-    work = f"{data.label}, `{guide}` unrefined"
-    return Row(work, ours["seconds"], peer.label, other["seconds"] if other else None, notes)
+        notes.append(f"to their own stops, ours ran {seconds:.1f} s and Pyro {other['seconds_to_stop']:.1f} s")
+        seconds = next((at for at, reached in ours["elbos"] if reached >= other["elbo"]), seconds)
+    work = f"{data.label}, `{guide}` unrefined, to Pyro's final ELBO"
+    return Row(work, seconds, peer.label, other["seconds"] if other else None, notes)
 
 
 def against_reader(workload: Workload, reader: str, bench: Bench, *, csv: bool = False) -> Row:
@@ -102,4 +103,6 @@ def two_ranks(workload: Workload, bench: Bench) -> Row:
     data = workload(bench)
     two, one = (_command(bench, data, ranks=ranks, threads=1) for ranks in (2, 1))
     notes = [*accuracy.convergence(two, one), accuracy.worst_gap(two, one)]
+    own = [side["metrics"]["seconds"] for side in (two, one)]
+    notes.append(f"without start-up, {own[0]:.1f} s against {own[1]:.1f} s ({own[1] / own[0]:.2f}×)")
     return Row(f"{data.label}, two ranks of one thread", two["seconds"], "one of one thread", one["seconds"], notes)

@@ -26,6 +26,10 @@ def fit(model: dict[str, Any], path: str, warm_up: str, **settings: Any) -> Resu
     seconds, (fitted, summary) = timed(partial(_fit, model, _read(path), **settings), repeats=3)
     columns = {"estimates": "estimate", "sds": "sd", "lower": "lower", "upper": "upper"}
     found = {key: summary[column].to_dict() for key, column in columns.items()}
+    found["elbos"] = [
+        [at, elbo * fitted.metrics["n"]]
+        for at, elbo in fitted.history[["seconds", "elbo"]].dropna().to_numpy().tolist()
+    ]
     return found | {"seconds": seconds, "metrics": fitted.metrics, "versions": versions("torch", "pyro-ppl", "pandas")}
 
 

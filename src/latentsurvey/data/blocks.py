@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 
 from latentsurvey.data.ranks import Ranks
@@ -40,11 +42,11 @@ class Spool:
         with _needing_space():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._blocks: list[tuple[int, list[tuple[torch.Size, torch.dtype]]]] = []
+        self._blocks: list[tuple[int, list[tuple[torch.Size, np.dtype[Any]]]]] = []
         self.bytes = 0
 
     def append(self, rows: Rows) -> None:
-        self._blocks.append((self.bytes, [(tensor.shape, tensor.dtype) for tensor in rows.tensors()]))
+        self._blocks.append((self.bytes, [(tensor.shape, tensor.numpy().dtype) for tensor in rows.tensors()]))
         with _needing_space():
             for tensor in filter(torch.Tensor.numel, rows.tensors()):
                 self.bytes += self._file.write(tensor.contiguous().numpy().data)
@@ -52,7 +54,8 @@ class Spool:
 
     def __iter__(self) -> Iterator[Rows]:
         for start, forms in self._blocks:
-            tensors = [torch.empty(shape, dtype=dtype) for shape, dtype in forms]
+            # The C library does not reuse PyTorch's aligned blocks once small ones lie between them.
+            tensors = [torch.from_numpy(np.empty(shape, dtype)) for shape, dtype in forms]
             self._file.seek(start)
             for tensor in filter(torch.Tensor.numel, tensors):
                 self._file.readinto(tensor.numpy().data)

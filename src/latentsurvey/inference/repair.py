@@ -139,12 +139,13 @@ def repair(
     `on_round(mean, step, gradients)` is called after each. Earlier rounds are warm-up.
     """
     state = _Chains(layout, density, guide, chains, run.generator)
-    iterations, before = 12, None
+    iterations, adapting, before, kept = 12, 6, None, list[Tensor]()
     while True:
         spent = state.gradients
-        play = partial(state.round, iterations, 6 if before is None else 4)
+        play = partial(state.round, iterations, adapting)
         free, state.free, state.height, state.gradient, counters = run.remember(state.free, play)
         state.step, state.gradients = float(counters[0]), int(counters[1])
+        free = torch.cat([*kept, free])
         draws = aligned_values(free)
         sampled = run.program.layout.sampled[: draws.shape[1]]
         per_chain = float(draws_per_chain(draws.unflatten(0, (-1, chains)))[sampled].min())
@@ -159,6 +160,10 @@ def repair(
             enough = wanted if state.gradients < max_gradients / 8 else _SUFFICIENT
             if out_of_time or (steady and per_chain >= 4 and effective >= enough):
                 return Sample(draws, effective, steady and per_chain >= 3 and effective >= 300)
+            if steady and per_chain >= 8 and 2 * effective >= enough:
+                # Nothing is wrong with these draws but their number, so the round goes on.
+                iterations, adapting, kept = math.ceil(len(free) / chains * (1.1 * enough / effective - 1)), 0, [free]
+                continue
         state.relearn_shape(free)
         needed = 1.2 * len(free) / chains * max(wanted / effective, 5 / per_chain)
         if before is not None and per_chain < 0.15 * len(free) / chains and state.reach < 8:
@@ -166,4 +171,4 @@ def repair(
             state.reach, needed, cost, iterations = 2 * state.reach, needed / 4, 2 * cost, iterations // 2
         limit = (max_gradients - state.gradients) / cost
         iterations = 4 + int(max(12, min(needed, 5 * iterations, limit), 0 if before is None else 1.2 * iterations))
-        before = mean, effective
+        adapting, before, kept = 4, (mean, effective), []
