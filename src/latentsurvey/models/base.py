@@ -127,10 +127,14 @@ class Model(Specification, Generic[R]):
         }
         return levels | ({self.groups: list(dict.fromkeys(groups))} if self.groups else {})
 
+    def indicators(self) -> list[str]:
+        """The items' names. In a panel, each has a column for every wave."""
+        return [name for item in self.items for name in item.columns]
+
     def own_items(self, selection: Selection, header: Sequence[str], setting: str) -> list[str]:
         """A setting's selection among the items of this resolved specification."""
         columns = list(dict.fromkeys(select(selection, header)))
-        for column in (column for column in columns if column not in self.columns()):
+        for column in (column for column in columns if column not in self.indicators()):
             raise InputError(f"`{setting}` names {column!r}, which is not one of the model's items.")
         return columns
 

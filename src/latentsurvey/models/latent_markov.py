@@ -139,19 +139,10 @@ class LatentMarkov(ClassModel[PanelFit], PanelSpecification):
     def _moving(self) -> list[str]:
         return self.covariates if self.transition_covariates is None else self.transition_covariates
 
-    def indicators(self) -> list[str]:
-        return [name for item in self.items for name in item.columns]
-
     def long_panel(self) -> panels.LongPanel | None:
         if self.respondent is None or self.wave is None:
             return None
         return panels.LongPanel(self.respondent, self.wave, self.waves or [], self.covariate_columns())
-
-    def own_items(self, selection: Selection, header: Sequence[str], setting: str) -> list[str]:
-        names = list(dict.fromkeys(select(selection, header)))
-        for name in (name for name in names if name not in self.indicators()):
-            raise InputError(f"`{setting}` names {name!r}, which is not one of the model's items.")
-        return names
 
     def resolved(self, header: Sequence[str]) -> Self:
         known = list(dict.fromkeys([*header, *self.wave_columns]))
