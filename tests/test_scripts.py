@@ -99,3 +99,14 @@ def test_the_coverage_study_prints_its_table(script, capsys):
     table = pd.DataFrame(lines, columns=header)
     assert {"`prevalence`", "`effect_sd`"} < set(table["Parameter"])
     assert table["Design-based"].astype(float).mean() > 80 > table["Ignored"].astype(float).mean()
+
+
+def test_the_feature_table_has_a_row_for_each_chosen_feature_and_skips_sizes_beyond_its_limit(script, capsys):
+    names = ["fit-binary-mle", "score-csv*", "command-help"]
+    times = script("feature_times", *names, "--sizes", 200, 400, "--cpu-time")
+    times.main()
+    header, _, *lines = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.split("\n\n")[0].split("\n"))
+    assert header == ["Feature", "200, s", "400, s", "Growth", "Memory, MB"]
+    assert [line[0] for line in lines] == ["`fit-binary-mle`", "`score-csv`", "`score-csv.gz`", "`command-help`"]
+    assert all(float(cell.rstrip("×")) >= 0 for line in lines for cell in line[1:4])
+    assert times.measure(times.FEATURES["fit-nuts"], times.Inputs(50_000, 0, Path())) is None

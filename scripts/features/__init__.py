@@ -1,0 +1,1 @@
+"""The features that `feature_times.py` times, and their inputs."""
