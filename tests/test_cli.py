@@ -25,6 +25,25 @@ def test_help_does_not_import_torch():
     assert not imported & {"torch", "pyro"}
 
 
+def test_version(cli):
+    assert cli("--version") == f"latentsurvey {ls.__version__}\n"
+
+
+def test_export_writes_a_table_and_overwrites_nothing(cli, config):
+    cli("fit", config, "--out", "run", "--set", "fit.method=mle")
+    cli("export", "run", "--out", "rates.csv", "--table", "error_rates")
+    pd.testing.assert_frame_equal(pd.read_csv("rates.csv", index_col="item"), ls.load("run").error_rates())
+    assert "already exists" in cli("export", "run", "--out", "rates.csv", status=2)
+    assert "It has: prevalence" in cli("export", "run", "--out", "other.csv", "--table", "flows", status=2)
+
+
+def test_a_comparison_fits_the_terminal(cli, config, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    printed = cli("compare", "study/errors.toml", "--set", "fit.method=mle")
+    assert "starts_at_best" in printed
+    assert max(map(len, printed.splitlines())) <= 60
+
+
 def test_fit_writes_a_run_that_its_own_config_repeats(cli, config):
     assert "false_positive[A]" in cli("fit", config, "--out", "first", "--set", "fit.seed=3")
     fit = ls.LatentClass("A..C", classes=[0, 1]).fit("study/table.csv", counts="count", seed=3)
@@ -52,6 +71,7 @@ def test_a_run_is_never_overwritten(cli, config):
         (["fit", "study/errors.toml", "--set", "model.items=A..B"], "not identified"),
         (["fit", "study/errors.toml", "--out", "study/table.csv/run"], "table.csv"),
         (["score", "study", "study/table.csv", "--out", "scores.csv"], "no saved fit"),
+        (["report", "study/errors.toml"], "is a config"),
         (["simulate", "study/errors.toml", "--out", "answers.csv"], "--parameters"),
         (["simulate", "study", "--out", "study/table.csv"], "already exists"),
     ],

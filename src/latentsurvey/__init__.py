@@ -32,13 +32,13 @@ if TYPE_CHECKING:
 _HOMES = {
     "data.options": ["AnswerKey", "AnyOf", "Cut", "Long", "Recode"],
     "design.spec": ["Design"],
-    "models.comparison": ["compare"],
-    "models.latent_path": ["LatentPath"],
     "errors": ["ConvergenceWarning", "InputError"],
     "examples": ["example"],
     "items": ["Binary", "Continuous", "Nominal", "Ordinal", "PartialCredit"],
-    "models.registry": ["CaptureRecapture", "Fit", "ItemResponse", "LatentClass", "LatentMarkov", "load"],
+    "models.comparison": ["compare"],
+    "models.registry": ["CaptureRecapture", "ItemResponse", "LatentClass", "LatentMarkov", "LatentPath", "load"],
     "program.priors": ["Priors"],
+    "results.fit": ["Fit"],
 }
 
 

@@ -1,19 +1,24 @@
 """The command line. Commands import what they need, so that `--help` does not wait for torch."""
 
 import functools
+import shutil
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, ParamSpec
+from typing import TYPE_CHECKING, Annotated, ParamSpec
 
 import typer
 
+import latentsurvey
 from latentsurvey.errors import InputError
+
+if TYPE_CHECKING:
+    from latentsurvey.results.fit import Fit
 
 BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
 
 app = typer.Typer(
-    help="What survey questions measure, and how wrongly.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -22,6 +27,7 @@ app = typer.Typer(
 
 P = ParamSpec("P")
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Override a setting.")]
+Run = Annotated[Path, typer.Argument(help="A run's folder, or a saved fit.")]
 Table = Annotated[Path, typer.Option(help="A new .csv or .parquet file.")]
 
 
@@ -42,6 +48,31 @@ def _require_new(path: Path) -> None:
         raise InputError(f"{path} already exists. Remove it, or choose another --out.")
 
 
+def _load(run: Path) -> "Fit":
+    from latentsurvey.models.registry import load
+
+    if run.suffix == ".toml":
+        raise InputError(f"{run} is a config. Fit it with `latentsurvey fit`, and pass the run's folder.")
+    return load(run)
+
+
+def _statistic(number: float) -> str:
+    return f"{number:.2f}" if abs(number) >= 1 else f"{number:.3g}"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"latentsurvey {latentsurvey.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    """What survey questions measure, and how wrongly."""
+
+
 @command
 def fit(
     config: Annotated[Path, typer.Argument(help="A TOML config.")],
@@ -51,8 +82,6 @@ def fit(
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the interrupted run in --out.")] = False,
 ) -> None:
     """Fit the model in a config. Under torchrun, the ranks share the data."""
-    from dataclasses import replace
-
     from latentsurvey import runs
     from latentsurvey.config import Config
     from latentsurvey.distributed import process_group
@@ -88,29 +117,28 @@ def compare(
     overrides: Overrides = None,
     seed: Annotated[int, typer.Option(min=0, max=2**62 - 1, help="Of the bootstrap.")] = 0,
 ) -> None:
-    """Put the fit statistics of several runs, configs or numbers of classes side by side."""
+    """Put the fit statistics of several models side by side."""
     from latentsurvey.config import Config
     from latentsurvey.models import comparison
-    from latentsurvey.models.registry import load
 
     fits = {}
     for source in sources:
         if source.suffix != ".toml":
             if classes or overrides:
                 raise InputError(f"--classes and --set are for configs, and {source} is fitted already.")
-            fits[str(source)] = load(source)
+            fits[str(source)] = _load(source)
             continue
         config = Config.read(source, overrides or [])
-        if (path := data or config.path) is None:
-            raise InputError(f"No data: set data.path in {source}, or pass --data.")
         models = {str(source): config.model}
         if classes:
             numbers = comparison.parse_classes(classes)
             models = {f"{source}, classes = {n}": comparison.with_classes(config.model, n) for n in numbers}
         for name, model in models.items():
-            fits[name] = model.fit(path, design=config.design, **dict(config.data), **dict(config.fit))
+            fits[name] = replace(config, model=model, path=data or config.path).fitted()
     table = comparison.compare(fits, data, nested=nested, bootstrap=bootstrap, seed=seed)
-    typer.echo(table.to_string(na_rep="", float_format=lambda x: f"{x:.2f}" if abs(x) >= 1 else f"{x:.3g}"))
+    # On a terminal, columns that do not fit go on in a second block. A pipe gets one line for each model.
+    width = shutil.get_terminal_size((0, 0)).columns or None
+    typer.echo(table.to_string(na_rep="", line_width=width, float_format=_statistic))
 
 
 @command
@@ -130,34 +158,43 @@ def demo(
 
 @command
 def report(
-    run: Annotated[Path, typer.Argument(help="A run's folder, or a saved fit.")],
+    run: Run,
     out: Annotated[Path | None, typer.Option(help="A new .html file. By default report.html beside the fit.")] = None,
     data: Annotated[Path | None, typer.Option(help="The fitted data, for the plots and checks that need rows.")] = None,
 ) -> None:
-    """Write one self-contained HTML page: what was fitted, a verdict, tables and plots."""
-    from latentsurvey.models.registry import load
-
+    """Write a fit as one self-contained HTML page."""
     out = out or (run if run.is_dir() else run.parent) / "report.html"
     _require_new(out)
-    load(run).report(out, data)
+    _load(run).report(out, data)
     typer.echo(f"Report written to {out}")
 
 
 @command
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(help="A new .xlsx, .csv or .tex file.")],
+    table: Annotated[str | None, typer.Option(help="By default all in a workbook, and else the summary.")] = None,
+) -> None:
+    """Write a fit's tables for Excel or LaTeX, or as CSV."""
+    _require_new(out)
+    _load(run).export(out, table)
+    typer.echo(f"Tables written to {out}")
+
+
+@command
 def score(
-    run: Annotated[Path, typer.Argument(help="A run's folder, or a saved fit.")],
+    run: Run,
     data: Annotated[Path, typer.Argument(help="The respondents to score.")],
     out: Table,
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column, such as an id.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Write each respondent's score or class probabilities, in the order of the data."""
+    """Write each respondent's score or class probabilities."""
     from latentsurvey.config import reading_settings
-    from latentsurvey.models.registry import load
     from latentsurvey.reporting.files import write_table
 
     _require_new(out)
-    batches = load(run).score_batches(data, keep=keep or [], **reading_settings(overrides or []))
+    batches = _load(run).score_batches(data, keep=keep or [], **reading_settings(overrides or []))
     # Long data comes back under its respondents' ids.
     write_table((scores.reset_index(drop=scores.index.name is None) for scores in batches), out)
     typer.echo(f"Scores written to {out}")
@@ -176,14 +213,13 @@ def simulate(
     from latentsurvey.config import Config
     from latentsurvey.data.options import DataOptions
     from latentsurvey.data.source import load as read
-    from latentsurvey.models.registry import load
     from latentsurvey.reporting.files import write_table
 
     _require_new(out)
     if rows and data:
         raise InputError("Pass --rows or --data, not both.")
     if parameters is None and source.suffix != ".toml":
-        answers = load(source).simulate(rows or data, seed=seed)
+        answers = _load(source).simulate(rows or data, seed=seed)
     elif parameters is None or not (rows or data):
         raise InputError("To simulate from a config, pass --parameters, and --rows or --data.")
     else:

@@ -15,6 +15,7 @@ from latentsurvey.errors import InputError
 from latentsurvey.inference.options import FitOptions
 from latentsurvey.models.base import Model
 from latentsurvey.models.registry import model_from
+from latentsurvey.results.fit import Fit
 from latentsurvey.settings import require_known
 
 TABLES = ("data", "design", "model", "fit")
@@ -94,6 +95,12 @@ class Config:
             specification,
             options,
         )
+
+    def fitted(self, **settings: Any) -> Fit:
+        """Fit the model. `settings` are further arguments of its `fit`, and win over the config's."""
+        if self.path is None:
+            raise InputError("No data: set data.path in the config, or pass --data.")
+        return self.model.fit(self.path, design=self.design, **dict(self.data) | dict(self.fit) | settings)
 
     def to_toml(self) -> str:
         parts = {name: getattr(self, name) for name in TABLES}

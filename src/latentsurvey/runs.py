@@ -58,14 +58,11 @@ def run(config: Config, folder: Path, resume: bool = False, ranks: Ranks = ALONE
     """Fit `config`. Rank 0 writes the summary, metrics, resolved config, fit and TensorBoard events into `folder`."""
     if ranks.rank == 0:
         _require_usable(folder, resume)
-    settings: dict[str, Any] = dict(config.data) | dict(config.fit) | {"distributed": ranks.size > 1}
-    settings["on_result"] = partial(_write, config=config, folder=folder)
+    write = partial(_write, config=config, folder=folder)
     try:
-        if config.path is None:
-            raise InputError("No data: set data.path in the config, or pass --data.")
         # The printed result and the exit status say it.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            return config.model.fit(config.path, design=config.design, log_dir=folder, resume=resume, **settings)
+            return config.fitted(log_dir=folder, resume=resume, distributed=ranks.size > 1, on_result=write)
     finally:
         if ranks.rank == 0 and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
