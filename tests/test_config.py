@@ -96,3 +96,8 @@ def test_a_config_ships_for_each_model_and_guide(kind, guide):
     model = {"item-response": ls.ItemResponse, "latent-class": ls.LatentClass}[kind](**tables["model"])
     assert (model.kind, tables["fit"]["guide"]) == (kind, guide)
     assert (path.parent / tables["data"]["path"]).is_file()
+
+
+def test_a_model_prints_only_what_was_set():
+    model = ls.ItemResponse(ls.Binary("Q1..Q5", priors={"threshold_sd": 2}), anchor="Q1")
+    assert repr(model) == "ItemResponse(items=[Binary(columns='Q1..Q5', priors=Priors(threshold_sd=2.0))], anchor='Q1')"

@@ -1,7 +1,7 @@
 """The base of everything that a user can set, so that Python and a config share one validation."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import pydantic
@@ -48,6 +48,12 @@ class Settings(pydantic.BaseModel):
             super().__init__(**settings)
         except pydantic.ValidationError as error:
             raise InputError(_describe(error)) from None
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        # The defaults of a model and its items would fill a screen.
+        for name, field in type(self).model_fields.items():
+            if (value := getattr(self, name)) != field.get_default(call_default_factory=True):
+                yield name, value
 
 
 A = TypeVar("A", bound=Settings)
