@@ -10,9 +10,12 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.special import expit
 
 import latentsurvey as ls
+from latentsurvey.reporting import wording
+from latentsurvey.reporting.cells import with_rounded_intervals
 
 LABELS = ["<b>x</b>", "=1+1", "a/b", "a_b%", "$x$"]
 NAMED = ["No", "Yes"]
@@ -105,6 +108,7 @@ def test_the_item_map_counts_a_table_as_its_rows(data):
 
 def test_error_rates_are_drawn_at_their_estimates(fits):
     drawn = [x for line in fits["classes"].plot.error_rates().axes[1].lines for x in line.get_xdata()]
+    assert fits["classes"].plot.error_rates().axes[1].get_xlim()[0] < 0
     assert sorted(drawn) == pytest.approx(sorted(fits["classes"].error_rates()["false_negative"]))
 
 
@@ -129,6 +133,66 @@ def test_a_notebook_shows_the_verdict_and_the_notes(fits):
     shown = replace(fit, metrics=fit.metrics | {"converged": False}, notes=["<i>why</i>"])._repr_html_()
     assert all(text in shown for text in ("NOT CONVERGED", "&lt;i&gt;why", "discrimination[&lt;b&gt;x&lt;/b&gt;]"))
     assert "$x$" not in shown
+
+
+def test_an_unrefined_guide_gets_no_clean_verdict(fits):
+    fit = fits["traits"]
+    for guide, warned in [("mean-field", True), ("marginal", False)]:
+        options = fit.options.model_copy(update={"method": "svi", "guide": guide, "refine": False})
+        assert ("too narrow to publish" in replace(fit, options=options)._repr_html_()) is warned
+
+
+def test_the_checks_test_the_table_only_where_that_holds():
+    def said(**changes):
+        metrics = {"converged": True, "n": 1000, "parameters": 9, "l2": 13.0, "df": 6} | changes
+        return " ".join(wording.checks(metrics, pd.Series(["ok", "boundary"], ["a[1]", "b[2]"])))
+
+    assert f"(p = {stats.chi2.sf(13, 6):.3f}): the model does not fit" in said()
+    assert f"(p = {stats.f.sf(13 / 6, 6, 30):.3f}): the model is consistent" in said(design_df=5.0, effective_n=500.0)
+    assert "too sparse" in said(design_df=5.0, effective_n=50.0)
+    assert said(converged=False) == "On a boundary, with no standard error: b[2]."
+
+
+def test_estimates_are_rounded_by_their_uncertainty():
+    rows = [[0.01234, 0.00031, 0.01171, 0.01296], [1e-10, np.nan, 0, 0.0371], [20018.6, 24.4, 19972, 20068]]
+    assert with_rounded_intervals(pd.DataFrame(rows, columns=["estimate", "sd", "lower", "upper"])).values.tolist() == [
+        ["0.01234", "0.00031", "0.01171", "0.01296"],
+        ["0.0000", "", "0.0000", "0.0371"],
+        ["20,019", "24", "19,972", "20,068"],
+    ]
+    wide = {
+        "rate": [0.1771],
+        "rate_lower": [0.156],
+        "rate_upper": [0.2013],
+        "rank": 3,
+        "rank_lower": 1,
+        "rank_upper": 9,
+    }
+    assert with_rounded_intervals(pd.DataFrame(wide)).values.tolist() == [["0.177 (0.156 to 0.201)", "3 (1 to 9)"]]
+
+
+def test_a_report_leads_with_the_verdict_and_says_how_indicators_were_built(data, tmp_path):
+    model = ls.LatentClass(["A", "B", "C", "high"], classes=NAMED, covariates="mode", dependence="A:B")
+    fit = model.fit(data, indicators={"high": ls.Cut(column="$x$", cut=12)}, method="mle")
+    fit.report(tmp_path / "report.html")
+    text = re.sub("<[^>]+>", "", (tmp_path / "report.html").read_text(encoding="utf-8"))
+    order = ["The fit", "nominal itemsA, B, C, high", "indicators.highcolumn: $x$; cut: 12", "Coefficients"]
+    places = [text.index(part) for part in [*order, "Dependence", "Plots", "Summary"]]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "quantity"), [("paths", "paths", "log_odds_ratio"), ("panel", "transitions", "transition")]
+)
+def test_the_structure_has_a_table_of_its_own(fits, kind, name, quantity):
+    rows = fits[kind].summary().query("quantity == @quantity")
+    assert fits[kind].tables()[name]["estimate"].equals(rows["estimate"])
+    assert name not in fits["classes"].tables()
+
+
+def test_the_progress_of_maximum_likelihood_is_not_called_its_log_likelihood(fits):
+    assert fits["classes"].plot.elbo().axes[0].get_ylabel().startswith("ELBO without a prior")
+    assert repr(fits["lists"].plot).endswith("coverage(), elbo()")
 
 
 def test_exports_keep_labels_as_text(fits, tmp_path):

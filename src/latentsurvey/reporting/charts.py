@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from latentsurvey.errors import import_extra
-from latentsurvey.reporting.terminal import printable
+from latentsurvey.reporting.cells import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -125,7 +125,7 @@ def item_map(scores: pd.Series, weights: np.ndarray, difficulties: pd.DataFrame,
     return figure
 
 
-def intervals(tables: Mapping[str, pd.DataFrame], title: str) -> "Figure":
+def intervals(tables: Mapping[str, pd.DataFrame], title: str, from_zero: bool = False) -> "Figure":
     """A panel for each table, whose `estimate`, `lower` and `upper` are drawn by `label` and coloured by `series`."""
     labels = {name: pd.Index(table["label"].unique()) for name, table in tables.items()}
     series = list(dict.fromkeys(name for table in tables.values() for name in table["series"]))
@@ -140,8 +140,13 @@ def intervals(tables: Mapping[str, pd.DataFrame], title: str) -> "Figure":
             style = _MARKERS[at % len(_MARKERS)]
             handles[key] = axes.plot(own["estimate"].to_numpy(), y, style, color=_colour(at), markersize=4)[0]
         _name_rows(axes, labels[name])
-        axes.grid(axis="x", color="0.92")
+        # Several series spread around each label, and bands show which belong to it.
+        for row in range(1, len(labels[name]), 2) if len(series) > 1 and len(labels[name]) <= MAX_LABELS else ():
+            axes.axhspan(row - 0.5, row + 0.5, color="0.96", linewidth=0, zorder=0)
+        axes.grid(axis="x", color="0.9")
         axes.set_xlabel(name)
+        if from_zero:
+            axes.set_xlim(-0.02 * axes.get_xlim()[1], 1.03 * axes.get_xlim()[1])
     if 1 < len(series) <= 3 * MAX_NAMED:
         _legend(figure, handles, loc="outside lower center", ncols=min(len(series), 5))
     figure.suptitle(title)

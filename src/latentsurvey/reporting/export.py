@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from latentsurvey.errors import InputError, import_extra
+from latentsurvey.reporting.cells import cell_text, flat, printable
 from latentsurvey.reporting.files import replacing, write_table
-from latentsurvey.reporting.terminal import printable
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -17,21 +16,6 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 )
-
-
-def flat(table: pd.DataFrame) -> pd.DataFrame:
-    """The table with its index as columns, unless that only numbers the rows."""
-    numbered = table.index.names == [None] and pd.api.types.is_integer_dtype(table.index)
-    return table.reset_index(drop=numbered, allow_duplicates=True)
-
-
-def cell_text(cell: Any) -> str:
-    """A number is rounded for reading."""
-    if pd.isna(cell):
-        return ""
-    if isinstance(cell, float):
-        return format(cell, ",.1f" if abs(cell) >= 1000 else ".2g" if 0 < abs(cell) < 0.001 else ".3f")
-    return f"{cell:,}" if type(cell) is int else printable(cell)
 
 
 def _write_latex(table: pd.DataFrame, path: Path) -> None:

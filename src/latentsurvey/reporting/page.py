@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from latentsurvey.reporting.export import cell_text, flat
+from latentsurvey.reporting.cells import cell_text, flat, with_rounded_intervals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,8 +18,10 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: white; max-width: 62rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: break-word }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #ccc }
-img { display: block; max-width: 100%; margin: 1.5rem 0 }
-.table { overflow: auto; max-height: 34rem; width: fit-content; max-width: 100% }
+img { display: block; max-width: 100%; margin-top: 1.5rem }
+.caption { color: #555; margin: 0.3rem 0 0.6rem }
+h3 { margin-bottom: 0.3rem }
+.table { overflow: auto; max-height: 34rem; width: fit-content; max-width: 100%; border: 1px solid #dde3e9 }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: 0.15rem 0.6rem; text-align: left }
 th { position: sticky; top: 0; background: #e8edf2; vertical-align: bottom }
@@ -28,6 +30,7 @@ tr:nth-child(even) { background: #f6f7f9 }
 td.number { white-space: nowrap }
 .good, .bad { padding: 0.6rem 1rem; font-weight: 600; border-left: 5px solid #007a59; background: #e6f5f0 }
 .bad { border-color: #b33c00; background: #fcebe0 }
+@media (max-width: 40rem) { h1 { font-size: 1.5rem } ul { padding-left: 1.2rem } th, td { padding: 0.15rem 0.35rem } }
 @media print { .table { max-height: none } }
 """
 
@@ -44,13 +47,17 @@ def bullets(texts: Iterable[str]) -> str:
 
 def table(frame: pd.DataFrame, limit: int) -> str:
     """The first `limit` rows, and a line that counts the rest."""
-    shown = flat(frame.head(limit))
-    kinds = ["number" * pd.api.types.is_numeric_dtype(kind) for kind in shown.infer_objects().dtypes]
+    plain = frame.head(limit)
+    numbers = flat(plain).infer_objects().select_dtypes("number").columns
+    shown = flat(with_rounded_intervals(plain))
+    kinds = ["number" * (name in numbers) for name in shown.columns]
 
     def row(tag: str, cells: Iterable[object]) -> str:
         return f"<tr>{''.join(element(tag, cell_text(c), kind) for c, kind in zip(cells, kinds, strict=True))}</tr>"
 
-    head = row("th", (str(name).replace("_", " ") if "[" not in str(name) else name for name in shown.columns))
+    # Spaces let a heading wrap. What follows a bracket is the user's label.
+    parts = (str(name).partition("[") for name in shown.columns)
+    head = row("th", (f"{name.replace('_', ' ')} {bracket}{label}".rstrip() for name, bracket, label in parts))
     body = "\n".join(row("td", cells) for cells in shown.itertuples(index=False))
     rest = element("p", f"The first {limit:,} of {len(frame):,} rows.") * (len(frame) > limit)
     return f'<div class="table"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>{rest}'

@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from latentsurvey.reporting.cells import decimals, printable
+
 # More rows than this of one quantity are counted and not listed.
 MAX_ROWS = 60
 _SHOWN = (
@@ -25,16 +27,10 @@ _SHOWN = (
 )
 
 
-def printable(label: object) -> str:
-    """A label must not be able to send commands to the terminal, and XML cannot hold them."""
-    return "".join(character if character.isprintable() else "?" for character in str(label))
-
-
 def _line(row: Any) -> list[str]:
     """The row's numbers, to the second significant digit of their uncertainty."""
-    spread = row.sd if row.sd > 0 else (row.upper - row.lower) / 4
-    decimals = min(max(1 - math.floor(math.log10(spread)), 0), 12) if 0 < spread < math.inf else 3
-    numbers = ["" if math.isnan(x) else f"{x:.{decimals}f}" for x in (row.estimate, row.sd, row.lower, row.upper)]
+    places = decimals(row.sd, row.lower, row.upper)
+    numbers = ["" if math.isnan(x) else f"{x:.{places}f}" for x in (row.estimate, row.sd, row.lower, row.upper)]
     return [printable(row.Index), *numbers, "" if row.status == "ok" else row.status]
 
 

@@ -47,6 +47,9 @@ class Plots:
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
 
+    def __repr__(self) -> str:
+        return f"The fit's plots: {', '.join(f'{name}()' for name in self.available())}"
+
     def _rows(self, quantity: str) -> pd.DataFrame:
         summary = self._fit._summary
         return summary[(summary["quantity"] == quantity) & summary["estimate"].notna()]
@@ -126,7 +129,7 @@ class Plots:
             return charts.heat_map(matrix, "Answers by indicator and true class", "Probability", (0, 1))
         rates = {"False-positive rate": "false_positive", "False-negative rate": "false_negative"}
         tables = {name: _labelled(self._rows(rate), ["item", "wave"], ["group"]) for name, rate in rates.items()}
-        return charts.intervals(tables, "Error rates, with 95% intervals")
+        return charts.intervals(tables, "Error rates, with 95% intervals", from_zero=True)
 
     def class_profiles(self) -> "Figure":
         """Each class's probability of each answer, and its mean of each continuous item."""
@@ -183,7 +186,7 @@ class Plots:
         )
 
     def elbo(self) -> "Figure":
-        """The objective at each step of the fit."""
+        """The ELBO at each step. Under `mle` it is Laplace's approximation without a prior, not the log-likelihood."""
         fit: Fit = self._having("elbo", "a fit that took steps")
-        meaning = "Log-likelihood" if fit.options.method == "mle" else "ELBO"
+        meaning = "ELBO without a prior," if fit.options.method == "mle" else "ELBO"
         return charts.trace(fit.history.dropna(subset="elbo"), "Progress of the fit", f"{meaning} per respondent")

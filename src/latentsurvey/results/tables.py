@@ -9,6 +9,15 @@ from latentsurvey.results.panel_fit import PanelFit
 from latentsurvey.results.path_fit import PathFit
 from latentsurvey.results.trait_fit import TraitFit
 
+# Tables of the summary's rows, for any fit that has these quantities.
+_EXCERPTS = {
+    "traits": ["trait_mean", "trait_sd", "correlation"],
+    "paths": ["log_odds_ratio"],
+    "transitions": ["transition", "stayers"],
+    "coefficients": ["coefficient"],
+    "dependence": ["dependence", "loading"],
+}
+
 
 def has_error_rates(fit: Fit) -> bool:
     if isinstance(fit, PanelFit):
@@ -34,5 +43,8 @@ def tables(fit: Fit) -> dict[str, pd.DataFrame]:
             found["ratios"] = fit.ratios()
     if isinstance(fit, ListFit):
         found["population"] = fit.population()
+    for name, quantities in _EXCERPTS.items():
+        if (chosen := summary["quantity"].isin(quantities)).any():
+            found[name] = summary.loc[chosen, "estimate":"status"]
     metrics = pd.Series(fit.metrics, dtype=object).rename_axis("metric").to_frame("value")
     return found | {"summary": summary, "metrics": metrics}
