@@ -97,6 +97,20 @@ def test_unlike_fits_are_refused():
             ls.compare(others, nested=True)
 
 
+def test_lists_with_different_numbers_of_classes_are_not_nested():
+    answers = surveys.class_survey(2000)[list("ABCD")].clip(upper=1)
+    models = [ls.CaptureRecapture("A..D", classes=classes) for classes in (1, 2)]
+    with pytest.raises(ls.InputError, match="different numbers of classes"):
+        ls.compare(models, answers[answers.any(axis=1)], nested=True, method="mle")
+
+
+def test_what_is_no_fit_or_no_list_of_classes_is_named():
+    with pytest.raises(ls.InputError, match="fits or models, not 'runs/a'"):
+        ls.compare(["runs/a", "runs/b"])
+    with pytest.raises(ls.InputError, match="lists the numbers of classes"):
+        ls.compare(ls.LatentClass("A..D", classes=2), FRAME, classes=3)
+
+
 def test_the_command_compares_runs(cli):
     for name, fit in both(FRAME).items():
         fit.save(name)

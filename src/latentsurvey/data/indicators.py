@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from latentsurvey.data.answers import Answer, Answers, check_missing_outside, keys
 from latentsurvey.data.categories import described
 from latentsurvey.data.codebook import Column, FrameColumns, Notes
-from latentsurvey.data.columns import Header, UnknownColumnError
+from latentsurvey.data.columns import Header, UnknownColumnError, select
 from latentsurvey.data.labels import Label, key, listing, natural
 from latentsurvey.data.numbers import check_missing_outside_numbers, numbers
 from latentsurvey.data.options import AnswerKey, AnyOf, Cut, DataOptions, Indicator, Recode
@@ -30,7 +30,7 @@ class Indicators:
         self._steps: list[tuple[str, Indicator, Header]] = []
         for name, rule in options.indicators.items():
             header, known = self.header, name in self.header
-            self._steps.append((header.names[header.place(name)] if known else name, rule, header))
+            self._steps.append((header.spelled(name) if known else name, rule, header))
             self.header = header if known else Header([*header.names, name])
 
     def plan(self, names: Iterable[str]) -> "Plan":
@@ -66,10 +66,7 @@ class Plan:
 
 def _sources(name: str, rule: Indicator, header: Header) -> list[str]:
     try:
-        if isinstance(rule, AnyOf):
-            parts = [rule.any_of] if isinstance(rule.any_of, str) else rule.any_of
-            return [source for part in parts for source in header.expand(part)]
-        return [header.names[header.place(rule.column)]]
+        return select(rule.any_of, header.names) if isinstance(rule, AnyOf) else [header.spelled(rule.column)]
     except UnknownColumnError as error:
         raise UnknownColumnError(f"{error} Indicator {name!r} is built from it.") from None
 

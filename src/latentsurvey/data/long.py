@@ -30,7 +30,7 @@ class _Wide:
     def __init__(self, table: Table, long: Long) -> None:
         header = Header(table.header)
         try:
-            roles = [header.names[header.place(name)] for name in (long.respondent, long.item, long.answer)]
+            roles = [header.spelled(name) for name in (long.respondent, long.item, long.answer)]
         except UnknownColumnError as error:
             raise UnknownColumnError(f"{error} `long` names its respondent, item and answer columns.") from None
         if len(set(roles)) < 3:

@@ -4,22 +4,22 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
+import pandas as pd
 import pydantic
 
 from latentsurvey.data.columns import Selection
 from latentsurvey.data.labels import Label, key, label
 from latentsurvey.settings import Settings
 
-__all__ = ["AnswerKey", "AnyOf", "Cut", "DataOptions", "Indicator", "Label", "Labels", "Long", "Recode"]
 
-
-def _as_list(value: Any) -> list[Any]:
-    several = isinstance(value, list | tuple | range | np.ndarray)
+def as_labels(value: Any) -> list[Any]:
+    # A set has no order, which categories need.
+    several = pd.api.types.is_list_like(value, allow_sets=False) and not isinstance(value, Mapping)
     # Pydantic would take a NumPy integer for a float.
     return [one.item() if isinstance(one, np.generic) else one for one in (value if several else [value])]
 
 
-Labels: TypeAlias = Annotated[list[Label], pydantic.BeforeValidator(_as_list)]
+Labels: TypeAlias = Annotated[list[Label], pydantic.BeforeValidator(as_labels)]
 
 
 class Long(Settings):

@@ -67,7 +67,7 @@ class Choice:
             header = indicators.header
             self._names = choose(list(header.names))
             present = [name for name in self._names if name in header or options.long is None] or self._names
-            self._spelled = {name: header.names[header.place(name)] for name in present}
+            self._spelled = {name: header.spelled(name) for name in present}
             self._plan = indicators.plan(self._spelled.values())
         self.needed, self.sources = self._plan.needed, self._plan.sources
 

@@ -20,7 +20,12 @@ from latentsurvey.program.names import Name
 from latentsurvey.program.priors import Priors
 from latentsurvey.settings import Settings
 
-Columns = Annotated[list[str], pydantic.BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+
+def as_names(names: Any) -> Any:
+    return [names] if isinstance(names, str) else names
+
+
+Columns = Annotated[list[str], pydantic.BeforeValidator(as_names)]
 
 
 class Item(Settings):
@@ -63,6 +68,10 @@ class Item(Settings):
 
     def __init__(self, columns: Selection | None = None, **settings: Any) -> None:
         super().__init__(**settings, **({} if columns is None else {"columns": columns}))
+
+    @property
+    def has_guessing(self) -> bool:
+        return False
 
     def request(self, name: str) -> ItemRequest:
         return ItemRequest(name, self.scale, self.categories, self.missing)

@@ -31,6 +31,10 @@ class Binary(Item):
     family: Literal["binary"] = "binary"
     guessing: bool = False
 
+    @property
+    def has_guessing(self) -> bool:
+        return self.guessing
+
     def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
         name = Name.of("threshold", item=item.name, group=group)
         declared.add([Parameter(name, priors.threshold_sd or 5.0)])

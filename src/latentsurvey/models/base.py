@@ -5,29 +5,28 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 import pandas as pd
 import pydantic
 import torch
 
-from latentsurvey.analysis import simulation
 from latentsurvey.data.coding import Coding, ItemRequest
-from latentsurvey.data.columns import Selection, select
+from latentsurvey.data.columns import Header, Selection, select, select_terms
 from latentsurvey.data.labels import Label
 from latentsurvey.data.options import DataOptions
 from latentsurvey.data.rows import Data
 from latentsurvey.design.spec import Design
 from latentsurvey.errors import InputError
 from latentsurvey.guides.pyro_guide import PyroGuide
-from latentsurvey.inference.options import FitOptions
+from latentsurvey.inference.options import FitOptions, Guide
 from latentsurvey.items import AnyItem
-from latentsurvey.items.base import Columns, Item
+from latentsurvey.items.base import Columns, Item, as_names
 from latentsurvey.items.binary import Binary
 from latentsurvey.models import given
+from latentsurvey.models.stock_pyro import model_and_guide
 from latentsurvey.program.constraints import Constraints
-from latentsurvey.program.covariates import gaps, term_columns
-from latentsurvey.program.mixture import Mixture
+from latentsurvey.program.covariates import term_columns
 from latentsurvey.program.nonresponse import Nonresponse, indicator_name
 from latentsurvey.program.priors import Priors
 from latentsurvey.program.program import Program, Tally
@@ -45,10 +44,6 @@ def _as_dict(values: Any) -> Any:
     return values.to_dict() if isinstance(values, pd.Series) else values
 
 
-def _as_list(names: Any) -> Any:
-    return [names] if isinstance(names, str) else names
-
-
 def _as_design(design: Design | Mapping[str, Any] | None) -> Design | None:
     if not isinstance(design, Design | Mapping | None):
         raise InputError(f"`design` must be a Design, such as Design(weights='w'), not {design!r}.")
@@ -56,6 +51,7 @@ def _as_design(design: Design | Mapping[str, Any] | None) -> Design | None:
 
 
 R = TypeVar("R", bound=Fit)
+Start: TypeAlias = Mapping[str, float] | None
 
 
 class Model(Specification, Generic[R]):
@@ -88,7 +84,7 @@ class Model(Specification, Generic[R]):
     groups: str | None = None
     measurement: Literal["shared", "separate"] | list[str] = "shared"
     fixed: Annotated[dict[str, float], pydantic.BeforeValidator(_as_dict)] = pydantic.Field(default_factory=dict)
-    equal: Annotated[list[Columns], pydantic.BeforeValidator(_as_list)] = pydantic.Field(default_factory=list)
+    equal: Annotated[list[Columns], pydantic.BeforeValidator(as_names)] = pydantic.Field(default_factory=list)
     priors: Priors = pydantic.Field(default_factory=Priors)
     nonresponse: Selection = pydantic.Field(default_factory=list)
 
@@ -139,28 +135,22 @@ class Model(Specification, Generic[R]):
         return columns
 
     def resolved(self, header: Sequence[str]) -> Self:
-        def terms(names: Sequence[str]) -> list[str]:
-            # A range is several terms, and a name with colons is one.
-            return [
-                term
-                for name in names
-                for term in ([":".join(select(name.split(":"), header))] if ":" in name else select(name, header))
-            ]
-
         items = [
             item.model_copy(
                 update={
                     "columns": select(item.columns, header),
-                    "covariates": terms(item.covariates),
-                    "random_effects": select(item.random_effects, header),
+                    "covariates": select_terms(item.covariates, header),
+                    "random_effects": list(dict.fromkeys(select(item.random_effects, header))),
                 }
             )
             for item in self.items
         ]
+        if items and not any(item.columns for item in items):
+            raise InputError("`items` selects no columns.")
         model = self.model_copy(update={"items": items})
         update = {
-            "covariates": terms(self.covariates),
-            "groups": self.groups and select(self.groups, header)[0],
+            "covariates": select_terms(self.covariates, header),
+            "groups": self.groups and Header(header).spelled(self.groups),
             "measurement": self.measurement
             if isinstance(self.measurement, str)
             else model.own_items(self.measurement, header, "measurement"),
@@ -172,11 +162,8 @@ class Model(Specification, Generic[R]):
         return [item.request(column) for item in self.items for column in item.columns]
 
     def factor_columns(self) -> list[str]:
-        return list(
-            dict.fromkeys(
-                [*filter(None, [self.groups]), *(term for item in self.items for term in item.random_effects)]
-            )
-        )
+        effects = (term for item in self.items for term in item.random_effects)
+        return list(dict.fromkeys([*filter(None, [self.groups]), *effects]))
 
     def covariate_columns(self) -> list[str]:
         return term_columns([*self.covariates, *(term for item in self.items for term in item.covariates)])
@@ -210,6 +197,10 @@ class Model(Specification, Generic[R]):
 
     def program(self, nonresponse: Nonresponse, tally: Tally, device: torch.device) -> Program:
         return self.build(Context(nonresponse, self.common(), tally, device))
+
+    def prepare(self, problem: Problem, start: Start) -> tuple[Problem, Start]:
+        """What to fit and from where, for a model that needs work or checks before its fit."""
+        return problem, start
 
     def fit(
         self,
@@ -246,28 +237,15 @@ class Model(Specification, Generic[R]):
         if resume and log_dir is None:
             raise InputError("`resume` needs the `log_dir` of the interrupted fit.")
         problem = Problem(self, data, reading, _as_design(design), options)
-        folder, known = (
-            None if log_dir is None else Path(log_dir).expanduser(),
-            None if start is None else given.Given(start),
-        )
-        return self._solve(problem, known, started, folder, resume, on_result)
-
-    def _solve(
-        self,
-        problem: Problem,
-        start: Mapping[str, float] | None,
-        started: float,
-        log_dir: Path | None = None,
-        resume: bool = False,
-        on_result: Callable[[R], None] | None = None,
-    ) -> R:
-        return fit(cast(type[R], self.result_type), problem, start, started, log_dir, resume, on_result)
+        problem, known = self.prepare(problem, None if start is None else given.Given(start))
+        folder = None if log_dir is None else Path(log_dir).expanduser()
+        return fit(cast(type[R], self.result_type), problem, known, started, folder, resume, on_result)
 
     def to_pyro(
         self,
         data: Any,
         *,
-        guide: Literal["auto", "marginal", "amortized", "mean-field"] = "auto",
+        guide: Guide = "auto",
         batch_size: int | None = None,
         design: Design | Mapping[str, Any] | None = None,
         device: str = "cpu",
@@ -281,18 +259,7 @@ class Model(Specification, Generic[R]):
         the domain take part, so the guide's intervals are not design-based.
         """
         options = FitOptions(guide=guide, batch_size=batch_size, device=device, seed=seed)
-        problem = Problem(self, data, DataOptions(**reading), _as_design(design), options)
-        program, generator = problem.program, torch.Generator().manual_seed(seed)
-        start = program.starts(problem.rows.preview, None, generator).values[:1]
-        start = program.align(start, start[0])
-        rows = problem.all_rows()
-        # Training moves away from the start, so the states must suit more than the start.
-        likelihood = program.scoring_likelihood(start, rows)
-        explicit = (
-            isinstance(likelihood, Mixture) and likelihood.space.traits > 0 and guide in ("amortized", "mean-field")
-        )
-        model = PyroModel(program.layout, likelihood, program.coding, rows, batch_size, explicit)
-        return model, PyroGuide(model, guide, start[0], generator)
+        return model_and_guide(Problem(self, data, DataOptions(**reading), _as_design(design), options))
 
     def simulate(
         self,
@@ -310,16 +277,16 @@ class Model(Specification, Generic[R]):
             Values under the names of a summary, or a summary itself. Random effects that are left out are
             drawn, and the last probability of a set may be left out.
         respondents
-            A number, to be spread evenly over any groups and levels, or data that gives each row's.
+            A number, to be spread evenly over any groups and levels, or data that gives each one's.
+            That has a row for each respondent, even where the model is of a long panel.
         levels
             For each random effect, its levels or their number, if neither of the other arguments gives them.
         """
-        known, generator = given.Given(parameters), torch.Generator().manual_seed(seed)
+        known = given.Given(parameters)
         implied = self.implied_data(known)
         model = self.resolved([*implied.categories, *self.other_columns()])
-        nonresponse = Nonresponse(given.declare(model, implied, respondents, levels or {}), model.nonresponse_columns())
-        rows = simulation.blank_rows(nonresponse.coding, respondents, generator)
-        for name in gaps(nonresponse.coding, model.required_columns(), rows):
-            raise InputError(f"Some respondents have no {name!r}.")
-        program = model.program(nonresponse, model.tally(nonresponse.coding, given.everything_asked(rows)), rows.device)
-        return simulation.simulate(program, given.values(program, known, generator), rows, generator)
+        return model.as_stored(given.simulate(model, known, implied, respondents, levels or {}, seed))
+
+    def as_stored(self, simulated: pd.DataFrame) -> pd.DataFrame:
+        """Data with a row for each respondent, in the layout that this resolved specification reads."""
+        return simulated

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pandas as pd
 import pydantic
@@ -14,7 +14,8 @@ from latentsurvey.errors import InputError
 from latentsurvey.items.base import Item
 from latentsurvey.items.binary import Binary
 from latentsurvey.models import given
-from latentsurvey.models.latent_class import ClassModel
+from latentsurvey.models.base import Start
+from latentsurvey.models.latent_class import ClassModel, countable
 from latentsurvey.program.covariates import Groups
 from latentsurvey.program.program import Tally
 from latentsurvey.results.fit import Fit
@@ -65,7 +66,7 @@ class CaptureRecapture(ClassModel[ListFit]):
     bare_family: ClassVar[type[Item]] = Binary
 
     kind: Literal["capture-recapture"] = "capture-recapture"
-    classes: int = 1
+    classes: Annotated[int, pydantic.AfterValidator(countable)] = 1
     erroneous: Selection = pydantic.Field(default_factory=list)
 
     @pydantic.model_validator(mode="after")
@@ -153,10 +154,10 @@ class CaptureRecapture(ClassModel[ListFit]):
         table = pd.DataFrame.from_dict(records, orient="index").rename_axis("dependence")
         return table.rename(columns={"estimate": "population_size"}).sort_values("aic", kind="stable")
 
-    def _solve(self, problem: Problem, *rest: Any, **named: Any) -> ListFit:
+    def prepare(self, problem: Problem, start: Start) -> tuple[Problem, Start]:
         if problem.options.holdout:
             raise InputError("Lists take no `holdout`: the records set aside would be missing from the size.")
-        return super()._solve(problem, *rest, **named)
+        return problem, start
 
     def build(self, context: Context) -> ListProgram:
         return ListProgram(context, self.classes, self.errors(), list(self.erroneous))

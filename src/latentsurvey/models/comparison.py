@@ -9,7 +9,8 @@ import pandas as pd
 
 from latentsurvey.errors import InputError
 from latentsurvey.models.base import Model
-from latentsurvey.models.latent_class import MAX_CLASSES, LatentClass
+from latentsurvey.models.latent_class import MAX_CLASSES, ClassModel, LatentClass
+from latentsurvey.models.latent_path import LatentPath
 from latentsurvey.results.class_fit import ClassFit
 from latentsurvey.results.fit import Fit
 
@@ -20,9 +21,13 @@ Entry: TypeAlias = Fit | Model[Any]
 Entries: TypeAlias = Entry | Mapping[str, Entry] | Sequence[Entry]
 
 
-def _classes(fit: Fit) -> int:
-    classes = fit.model.classes if isinstance(fit.model, LatentClass) else 0
-    return classes if isinstance(classes, int) else len(classes)
+def _classes(fit: Fit) -> list[int]:
+    """The number of classes of each latent variable that has some."""
+    if isinstance(fit.model, LatentPath):
+        found = [own.classes for own in fit.model.latent.values()]
+    else:
+        found = [fit.model.classes] if isinstance(fit.model, ClassModel) else []
+    return sorted(classes if isinstance(classes, int) else len(classes) for classes in found)
 
 
 def _test(smaller: Fit, larger: Fit) -> dict[str, float]:
@@ -38,7 +43,7 @@ def _test(smaller: Fit, larger: Fit) -> dict[str, float]:
     if _classes(smaller) != _classes(larger):
         raise InputError(
             "The likelihood ratio of models with different numbers of classes is not chi-square. "
-            "Use `bootstrap`, or compare them by BIC."
+            "Compare them by BIC, or latent-class models with `bootstrap`."
         )
     if larger.design is None:
         return {"likelihood_ratio": statistic, "test_df": df, "p_value": float(chdtrc(df, statistic))}
@@ -72,13 +77,15 @@ def parse_classes(text: str) -> list[int]:
 
 def _fitted(entries: Entries, data: Any, classes: Iterable[int] | None, settings: Mapping[str, Any]) -> dict[str, Fit]:
     if classes is not None:
-        if not isinstance(entries, Model):
-            raise InputError("`classes` goes with one model, which is fitted with each number of classes.")
+        if not isinstance(entries, Model) or not isinstance(classes, Iterable):
+            raise InputError("`classes` goes with one model, and lists the numbers of classes to fit it with.")
         entries = {str(number): with_classes(entries, number) for number in classes}
     listed = [entries] if isinstance(entries, Model | Fit) else entries
     named = listed if isinstance(listed, Mapping) else {str(place): own for place, own in enumerate(listed, 1)}
     if not named:
         raise InputError("There are no fits to compare.")
+    for own in (own for own in named.values() if not isinstance(own, Model | Fit)):
+        raise InputError(f"`compare` takes fits or models, not {own!r}. `load` opens a saved fit.")
     unfitted = any(isinstance(own, Model) for own in named.values())
     if unfitted and data is None:
         raise InputError("Models that are not yet fitted need `data`.")

@@ -1,23 +1,26 @@
-"""From parameters that a user gives by name to a coding and a vector of values."""
+"""Parameters that a user gives by name, and simulating from them without any fitted data."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.simulation import is_count, read_respondents
+from latentsurvey.analysis import simulation
 from latentsurvey.data import coding
 from latentsurvey.data.labels import Label, listing
-from latentsurvey.data.options import DataOptions
+from latentsurvey.data.options import DataOptions, as_labels
 from latentsurvey.data.rows import Rows
 from latentsurvey.errors import InputError
 from latentsurvey.kernels.linalg import normal
+from latentsurvey.program.covariates import gaps
 from latentsurvey.program.declarations import NEVER
 from latentsurvey.program.names import PARTS
+from latentsurvey.program.nonresponse import Nonresponse
 from latentsurvey.program.program import Program
 from latentsurvey.program.specification import Specification
 from latentsurvey.results.problem import split_covariates
@@ -58,7 +61,11 @@ class Implied:
     levels: Mapping[str, Sequence[Label]] = field(default_factory=dict)
 
 
-def declare(
+def _listed(levels: int | Sequence[Label]) -> Sequence[Label]:
+    return range(1, int(levels) + 1) if isinstance(levels, int | np.integer) else as_labels(levels)
+
+
+def _coding(
     model: Specification, implied: Implied, respondents: Any, levels: Mapping[str, int | Sequence[Label]]
 ) -> coding.Coding:
     requests = [
@@ -67,10 +74,9 @@ def declare(
         )
         for item in model.requests()
     ]
-    if not is_count(respondents):
-        frame = read_respondents(
-            respondents, list(dict.fromkeys([*model.factor_columns(), *model.covariate_columns()]))
-        )
+    if not simulation.is_count(respondents):
+        columns = list(dict.fromkeys([*model.factor_columns(), *model.covariate_columns()]))
+        frame = simulation.read_respondents(respondents, columns)
         factors, numbers = split_covariates(model, frame, [])
         learned, _ = coding.learn(frame, [], factors, DataOptions(), numbers)
         return learned.model_copy(update={"items": coding.declare(requests, {}).items})
@@ -78,13 +84,13 @@ def declare(
         raise InputError(
             f"The model has the covariates {model.covariate_columns()}. Pass data that has them, and not a number."
         )
-    chosen = {name: levels.get(name) or implied.levels.get(name, []) for name in model.factor_columns()}
+    chosen = {name: _listed(levels.get(name, implied.levels.get(name, []))) for name in model.factor_columns()}
     for name in (name for name, found in chosen.items() if not found):
         raise InputError(f"Nothing gives the levels of {name!r}. Pass `levels`, or respondents who have that column.")
-    return coding.declare(requests, {name: range(1, n + 1) if isinstance(n, int) else n for name, n in chosen.items()})
+    return coding.declare(requests, chosen)
 
 
-def everything_asked(rows: Rows) -> Rows:
+def _everything_asked(rows: Rows) -> Rows:
     """Stand-in answers that make every parameter exist. Rows count double, so that no level is refused as too small."""
     return replace(
         rows, codes=torch.ones_like(rows.codes), values=torch.zeros_like(rows.values), counts=2 * rows.counts
@@ -104,7 +110,7 @@ def _complete(program: Program, units: Tensor) -> None:
         units[places] = own.clamp_min(NEVER)
 
 
-def values(program: Program, parameters: Given, generator: torch.Generator) -> Tensor:
+def _values(program: Program, parameters: Given, generator: torch.Generator) -> Tensor:
     layout, declared = program.layout, program.declared
     names = {str(name): name for name in (*declared.parameters, *layout.names)} | {
         str(a): b for a, b in declared.aliases.items()
@@ -139,3 +145,21 @@ def values(program: Program, parameters: Given, generator: torch.Generator) -> T
     if layout.shared.free(found[: len(layout.shared)]).isnan().any():
         raise InputError("An ordinal item's thresholds must increase, and correlations must form a valid matrix.")
     return found
+
+
+def simulate(
+    model: Specification,
+    parameters: Given,
+    implied: Implied,
+    respondents: Any,
+    levels: Mapping[str, int | Sequence[Label]],
+    seed: int,
+) -> pd.DataFrame:
+    """A row for each respondent. The `model` is resolved against the `implied` data."""
+    generator = torch.Generator().manual_seed(seed)
+    nonresponse = Nonresponse(_coding(model, implied, respondents, levels), model.nonresponse_columns())
+    rows = simulation.blank_rows(nonresponse.coding, respondents, generator)
+    for name in gaps(nonresponse.coding, model.required_columns(), rows):
+        raise InputError(f"Some respondents have no {name!r}.")
+    program = model.program(nonresponse, model.tally(nonresponse.coding, _everything_asked(rows)), rows.device)
+    return simulation.simulate(program, _values(program, parameters, generator), rows, generator)

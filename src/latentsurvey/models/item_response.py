@@ -1,9 +1,9 @@
 """Item-response models."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 import pydantic
@@ -14,10 +14,11 @@ from latentsurvey.data.labels import Label
 from latentsurvey.errors import InputError
 from latentsurvey.kernels.rotation import Rotation
 from latentsurvey.models import given
-from latentsurvey.models.base import Model
+from latentsurvey.models.base import Model, Start
 from latentsurvey.program.constraints import Constraints
 from latentsurvey.program.nonresponse import indicator_name
 from latentsurvey.results.fit import Fit
+from latentsurvey.results.fitting import fit
 from latentsurvey.results.problem import Problem
 from latentsurvey.results.trait_fit import TraitFit
 from latentsurvey.structure.context import Common, Context
@@ -80,13 +81,15 @@ class ItemResponse(Model[TraitFit]):
             raise ValueError("`rotation` and `held` need an exploratory model: set `traits` to a number above 1")
         if self.anchor is not None and len(self._anchors()) != size:
             raise ValueError(f"`anchor` needs one item for each trait, in their order, not {self.anchor!r}")
+        for name in (name for name, columns in self._named().items() if not columns):
+            raise ValueError(f"the trait {name!r} has no items")
         if "answered" in self._named():
             raise ValueError("a trait cannot be called 'answered', which is a column of the scores")
         usable = {"correlation_concentration"} if size > 1 else set()
         for item in self.items:
             own = {"discrimination_sd", *item.prior_keys, *self.shift_priors(item)}
             item.priors.require_only(own, f"the {item.family} item {item.columns!r}")
-            usable |= own | ({"rates"} if getattr(item, "guessing", False) else set())
+            usable |= own | ({"rates"} if item.has_guessing else set())
         usable |= {"threshold_sd"} if self.nonresponse else set()
         self.priors.require_only(
             usable | ({"coefficient_sd"} if self.covariates or self.groups else set()), "this model"
@@ -147,18 +150,10 @@ class ItemResponse(Model[TraitFit]):
         other.program.population, other.program.weight_scale = program.population, program.weight_scale
         return other
 
-    def _solve(
-        self,
-        problem: Problem,
-        start: Mapping[str, float] | None,
-        started: float,
-        log_dir: Path | None = None,
-        resume: bool = False,
-        on_result: Callable[[TraitFit], None] | None = None,
-    ) -> TraitFit:
-        """An exploratory model is fitted in a convenient rotation, rotated, and fitted again from there."""
+    def prepare(self, problem: Problem, start: Start) -> tuple[Problem, Start]:
+        """An exploratory model is first fitted in a convenient rotation, and its fit starts from that, rotated."""
         if not self._explored():
-            return super()._solve(problem, start, started, log_dir, resume, on_result)
+            return problem, start
         if start is not None:
             raise InputError("An exploratory model finds its own `start`.")
         free, generator = self._holding(problem, {}).program, torch.Generator().manual_seed(problem.options.seed)
@@ -168,11 +163,11 @@ class ItemResponse(Model[TraitFit]):
         # Only the estimate is needed. Maximum likelihood is quickest, unless a slope runs away without its prior.
         for method in ("mle", "svi"):
             first.options = problem.options.model_copy(update=plain | {"method": method})
-            summary = super()._solve(first, rough.start, started).summary()
+            summary = fit(TraitFit, first, rough.start, time.perf_counter(), None, False, None).summary()
             if problem.options.method == "mle" or not (summary["status"] == "boundary").any():
                 break
         final = rotated_solution(free, given.Given(summary), self.rotation or "oblimin", generator)
-        return super()._solve(self._holding(problem, final.held), final.start, started, log_dir, resume, on_result)
+        return self._holding(problem, final.held), final.start
 
     def implied_data(self, parameters: given.Given) -> given.Implied:
         columns = dict.fromkeys(item for item, *_ in parameters.indices("discrimination", "threshold", "intercept"))

@@ -1,11 +1,11 @@
 """Latent class models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
 
-from latentsurvey.data.columns import select
+from latentsurvey.data.columns import Header, select
 from latentsurvey.data.labels import Label, fold, key, label
 from latentsurvey.errors import InputError
 from latentsurvey.items.base import Columns, Item
@@ -24,7 +24,7 @@ MAX_CLASSES = 100
 R = TypeVar("R", bound=Fit)
 
 
-def _countable(classes: int | list[Label]) -> int | list[Label]:
+def countable(classes: int | list[Label]) -> int | list[Label]:
     count = classes if isinstance(classes, int) else len(classes)
     if not 1 <= count <= MAX_CLASSES:
         raise ValueError(f"the number of classes must be from 1 to the limit of {MAX_CLASSES}, not {count}")
@@ -33,12 +33,12 @@ def _countable(classes: int | list[Label]) -> int | list[Label]:
     return classes
 
 
-ClassLabels = Annotated[int | list[Label], pydantic.AfterValidator(_countable)]
+ClassLabels = Annotated[int | list[Label], pydantic.AfterValidator(countable)]
 
 
 def as_items(items: Any, family: type[Item]) -> list[Any]:
     """A bare selection of columns stands for items of this family."""
-    several = items if isinstance(items, list | tuple) else [items]
+    several = [items] if isinstance(items, Item | Mapping | str) or not isinstance(items, Iterable) else items
     return [item if isinstance(item, Item | Mapping) else family(columns=str(item)) for item in several]
 
 
@@ -77,7 +77,7 @@ class ClassModel(Model[R]):
             raise ValueError("link = 'probit' needs heterogeneity, or items with covariates or random effects")
         usable = self.structural_priors()
         for item in self.items:
-            if getattr(item, "guessing", False):
+            if item.has_guessing:
                 raise ValueError("`guessing` has no meaning in a class model, where it is a false-positive rate")
             own = (
                 {"response_concentration"}
@@ -102,7 +102,7 @@ class ClassModel(Model[R]):
                 raise InputError(f"The dependence {term!r} must join two or more items, as in 'A:B' or 'A:B:class'.")
             dependence.append(":".join([*items, *["class"] * (last == "class")]))
         impossible = [
-            dict(zip(model.own_items(list(cell), header, "impossible"), cell.values(), strict=False))
+            {item: answer for names, answer in cell.items() for item in model.own_items(names, header, "impossible")}
             for cell in self.impossible
         ]
         if any(len(cell) < 2 for cell in impossible):
@@ -198,7 +198,7 @@ class LatentClass(ClassModel[ClassFit]):
         if isinstance(self.classes, int):
             raise InputError("A `gold_standard` needs named `classes`: the answers that it holds.")
         # It is an indicator that never errs, which most rows lack.
-        column = select(self.gold_standard, header)[0]
+        column = Header(header).spelled(self.gold_standard)
         fixed = {f"response[{column},{label(name)},{label(name)}]": 1.0 for name in self.classes}
         item = Nominal(columns=column, categories=self.classes)
         return self.model_copy(

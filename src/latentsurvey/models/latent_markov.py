@@ -12,7 +12,7 @@ import latentsurvey.guides.chain_factor  # noqa: F401 (registers the factor)
 from latentsurvey.data import coding, panels
 from latentsurvey.data.codebook import FrameColumns
 from latentsurvey.data.coding import Coded, Coding, ItemRequest
-from latentsurvey.data.columns import Selection, select
+from latentsurvey.data.columns import Header, Selection, select, select_terms
 from latentsurvey.data.labels import Label, key, label
 from latentsurvey.data.options import DataOptions, Labels
 from latentsurvey.data.rows import Data
@@ -147,8 +147,7 @@ class LatentMarkov(ClassModel[PanelFit], PanelSpecification):
     def resolved(self, header: Sequence[str]) -> Self:
         known = list(dict.fromkeys([*header, *self.wave_columns]))
         model = super().resolved(known)
-        # The transitions' terms are spelled out as those of the first wave are.
-        moving = ClassModel.resolved(self.model_copy(update={"covariates": self._moving()}), known).covariates
+        moving = select_terms(self._moving(), known)
         previous = model.own_items(self.previous_answer, known, "previous_answer")
         joined = {name for term in model.dependence for name in term.split(":")}
         for name in previous:
@@ -156,7 +155,7 @@ class LatentMarkov(ClassModel[PanelFit], PanelSpecification):
                 raise InputError(f"`previous_answer` names {name!r}, which is continuous or has a `dependence`.")
         update: dict[str, Any] = {"transition_covariates": moving, "previous_answer": previous}
         if self.respondent is not None and self.wave is not None:
-            respondent, wave = select([self.respondent, self.wave], header)
+            respondent, wave = map(Header(header).spelled, [self.respondent, self.wave])
             return model.model_copy(update=update | {"respondent": respondent, "wave": wave})
         if sorted(model.indicators()) != sorted(self.wave_columns):
             raise InputError("Each item of a wide panel needs a `name` of its own, and its `waves`.")
@@ -248,16 +247,6 @@ class LatentMarkov(ClassModel[PanelFit], PanelSpecification):
         roles = dict.fromkeys(filter(None, [self.respondent, self.wave]), ())
         return given.Implied({**implied.categories, **categories, **roles}, implied.levels)
 
-    def simulate(
-        self,
-        parameters: "Mapping[str, float] | pd.Series[float] | pd.DataFrame",
-        respondents: Any,
-        *,
-        levels: Mapping[str, int | Sequence[Label]] | None = None,
-        seed: int = 0,
-    ) -> pd.DataFrame:
-        """A complete panel, wide or long as the model is. Data in `respondents` has one row for each."""
-        wide = super().simulate(parameters, respondents, levels=levels, seed=seed)
-        model = self.resolved([*self.implied_data(given.Given(parameters)).categories, *self.other_columns()])
-        long = model.long_panel()
-        return wide if long is None else long.lengthen(wide, model.indicators(), model.other_columns())
+    def as_stored(self, simulated: pd.DataFrame) -> pd.DataFrame:
+        long = self.long_panel()
+        return simulated if long is None else long.lengthen(simulated, self.indicators(), self.other_columns())

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
-from latentsurvey.data.columns import select
+from latentsurvey.data.columns import select, select_terms
 from latentsurvey.data.labels import Label, key
 from latentsurvey.errors import InputError
 from latentsurvey.items import AnyItem
@@ -76,7 +76,7 @@ class LatentPath(Model[PathFit]):
         if unusable:
             raise ValueError(f"a path model has no `{unusable[0]}`. Make the column a variable in `paths`")
         for item in self.items:
-            if item.scale not in ("nominal", "binary") or getattr(item, "guessing", False):
+            if item.scale not in ("nominal", "binary") or item.has_guessing:
                 raise ValueError(f"the variables of a path model are plain categories, and {item.columns!r} is not")
             item.priors.require_only({"response_concentration", "coefficient_sd"}, "a variable of a path model")
         for name, own in self.latent.items():
@@ -87,19 +87,12 @@ class LatentPath(Model[PathFit]):
         return self
 
     def _paths(self, header: Sequence[str]) -> dict[str, list[str]]:
-        def variables(name: str) -> list[str]:
-            return [name.strip()] if name.strip() in self.latent else select(name, [*header, *self.latent])
-
+        known = [*header, *self.latent]
         paths: dict[str, list[str]] = defaultdict(list)
         for effects, causes in self.paths.items():
-            # A range is several terms, and a name with colons is one.
-            parts = [[own for name in cause.split(":") for own in variables(name)] for cause in causes]
-            terms = [
-                term
-                for cause, own in zip(causes, parts, strict=True)
-                for term in ([":".join(dict.fromkeys(own))] if ":" in cause else own)
-            ]
-            for effect in variables(effects):
+            # A category times itself is itself.
+            terms = [":".join(dict.fromkeys(term.split(":"))) for term in select_terms(causes, known)]
+            for effect in select(effects, known):
                 paths[effect] = list(dict.fromkeys([*paths[effect], *terms]))
         return dict(paths)
 
