@@ -6,8 +6,9 @@ import pyarrow as pa
 import pytest
 
 from latentsurvey.data.categories import MAX_CATEGORIES
-from latentsurvey.data.coding import Coding, ItemRequest, apply, declare, decode, is_numeric, label, learn
+from latentsurvey.data.coding import Coding, ItemRequest, apply, declare, decode, is_numeric, learn
 from latentsurvey.data.factors import MAX_LEVELS
+from latentsurvey.data.labels import label
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
 

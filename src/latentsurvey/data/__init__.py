@@ -1,1 +1,1 @@
-"""Reading survey data and coding its answers. Nothing here imports torch."""
+"""Reading survey data, coding its answers, and holding the coded rows."""

@@ -47,6 +47,11 @@ def keys(values: Iterable[Any]) -> set[Label]:
     return {key(value) for value in values}
 
 
+def labelled_codes(column: Column) -> list[Answer]:
+    """The codes that have value labels, whether or not they occur."""
+    return [Answer(code, text) for code, text in column.notes.value_labels.items()]
+
+
 def _plainest(spelling: Label) -> tuple[Any, ...]:
     """Prefers Yes to yes to YES, so that the label does not depend on which row comes first."""
     text = str(spelling)

@@ -27,19 +27,7 @@ from latentsurvey.data.numbers import CountFacts, holds_numbers, plain_numbers
 from latentsurvey.data.options import DataOptions
 from latentsurvey.errors import InputError
 
-__all__ = [
-    "Coded",
-    "Coding",
-    "FactorCoding",
-    "ItemCoding",
-    "ItemRequest",
-    "apply",
-    "declare",
-    "decode",
-    "is_numeric",
-    "label",
-    "learn",
-]
+__all__ = ["Coded", "Coding", "FactorCoding", "ItemCoding", "ItemRequest"]
 
 
 class Coding(pydantic.BaseModel):

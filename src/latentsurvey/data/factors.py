@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from latentsurvey.data.answers import BLANKS, Answer, Answers, keys
 from latentsurvey.data.codebook import Column
 from latentsurvey.data.labels import Label, key, label, listing, natural, plain
-from latentsurvey.data.levels import Levels, distinct_labels
+from latentsurvey.data.levels import Levels
 from latentsurvey.data.tally import tally
 from latentsurvey.errors import InputError
 
@@ -27,15 +27,10 @@ class FactorCoding(Levels):
 
         It is kept because a stream asks for it with every frame.
         """
-        codes = self.codes or self.labels
-        if any(text != label(code) for text, code in zip(self.labels, codes, strict=True)):
+        if any(text != label(code) for text, code in zip(self.labels, self.codes, strict=True)):
             return None
-        places: dict[Label, int] = {code: at for at, code in enumerate(codes)}
+        places: dict[Label, int] = {code: at for at, code in enumerate(self.codes)}
         return places | {key(code): at for code, at in places.items() if isinstance(code, str)}
-
-
-def _coding(name: str, levels: Sequence[Answer]) -> FactorCoding:
-    return FactorCoding(name=name, labels=distinct_labels(levels), codes=[level.code for level in levels])
 
 
 def too_many_levels(name: str) -> InputError:
@@ -55,7 +50,8 @@ def learn_factor(column: Column) -> tuple[FactorCoding, NDArray[Any]]:
     levels = [answer for answer in answers.all if answer.occurs]
     if not answers.tally.ordered:
         levels.sort(key=lambda level: natural(level.code))
-    return _coding(column.name, levels), answers.spread(((one, at) for at, one in enumerate(levels)), np.int32)
+    places = answers.spread(((one, at) for at, one in enumerate(levels)), np.int32)
+    return FactorCoding.of(column.name, levels), places
 
 
 def _learn_ids(column: Column) -> tuple[FactorCoding, NDArray[Any]]:
@@ -98,4 +94,4 @@ def declare_factor(name: str, levels: Sequence[Label]) -> FactorCoding:
         raise InputError(f"The levels of {name!r} ({listing(levels)}) hold one twice.")
     if len(levels) > MAX_LEVELS:
         raise InputError(f"{name!r} has {len(levels):,} levels, and the limit is {MAX_LEVELS:,}.")
-    return _coding(name, [Answer(plain(level), None) for level in levels])
+    return FactorCoding.of(name, [Answer(plain(level), None) for level in levels])

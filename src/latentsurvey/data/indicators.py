@@ -84,12 +84,6 @@ def _build(name: str, rule: Indicator, sources: Sequence[Column], shared: Sequen
         raise InputError(f"Indicator {name!r}: {error}") from None
 
 
-def _missing(rule: Indicator, source: Column, shared: Sequence[Label]) -> tuple[list[Label], list[Label]]:
-    """All that means no answer in the source, and the part of it that comes from the data's `missing`."""
-    inherited = [] if rule.missing is not None or source.notes.built else list(shared)
-    return [*(rule.missing or inherited), *source.notes.missing], inherited
-
-
 def _zero_one(name: str, codes: NDArray[Any], notes: Notes) -> Column:
     return Column(name, pd.Series(pd.arrays.IntegerArray(codes.astype(np.int8), codes < 0)), notes)
 
@@ -101,7 +95,7 @@ def _unlisted(source: Column, answers: Sequence[Answer], remedy: str) -> InputEr
 
 def _recode(name: str, rule: Recode, source: Column, shared: Sequence[Label]) -> Column:
     """An entry wins over `missing`, so that a code for a skipped question can be recoded to No."""
-    missing, inherited = _missing(rule, source, shared)
+    missing, inherited = source.missing_codes(rule.missing, shared)
     table = {key(old): new for old, new in rule.recode.items()}
     targets = {key(new): new for new in [*table.values(), rule.otherwise] if new is not None}
     place = {target: at for at, target in enumerate(targets)}
@@ -128,7 +122,7 @@ def _recode(name: str, rule: Recode, source: Column, shared: Sequence[Label]) ->
 
 
 def _score(name: str, rule: AnswerKey, source: Column, shared: Sequence[Label]) -> Column:
-    missing, inherited = _missing(rule, source, shared)
+    missing, inherited = source.missing_codes(rule.missing, shared)
     right, skipped = keys(rule.key), keys(missing)
     if both := right & skipped:
         raise InputError(f"its `key` {listing(both)} is also a code for no answer.")
@@ -143,7 +137,7 @@ def _score(name: str, rule: AnswerKey, source: Column, shared: Sequence[Label]) 
 
 
 def _cut(name: str, rule: Cut, source: Column, shared: Sequence[Label]) -> Column:
-    missing, inherited = _missing(rule, source, shared)
+    missing, inherited = source.missing_codes(rule.missing, shared)
     values = numbers(source, missing)
     others = numbers(Column(source.name, pd.Series(source.elsewhere, dtype=object)), missing)
     check_missing_outside_numbers(source.name, inherited, np.append(values, others))
@@ -159,7 +153,7 @@ def _any_of(name: str, rule: AnyOf, sources: Sequence[Column], shared: Sequence[
     words: dict[Label, int] = {entry: result for entry, result in table.items() if isinstance(entry, str)}
     parts = []
     for source in sources:
-        answers, skipped = Answers(source, keep=table), keys(_missing(rule, source, shared)[0])
+        answers, skipped = Answers(source, keep=table), keys(source.missing_codes(rule.missing, shared)[0])
         found = [(one, words.get(key(one.shown), table.get(key(one.code)))) for one in answers.all if one.occurs]
         if unlisted := [one for one, result in found if result is None and not one.among(skipped)]:
             remedy = f"List these in `yes` ({listing(rule.yes)}), `no` ({listing(rule.no)}) or `missing`."

@@ -9,10 +9,10 @@ import pydantic
 from numpy.typing import NDArray
 
 from latentsurvey.data import categories
-from latentsurvey.data.answers import Answer, Answers, check_missing_outside, keys
+from latentsurvey.data.answers import Answer, Answers, check_missing_outside, keys, labelled_codes
 from latentsurvey.data.codebook import Column
 from latentsurvey.data.labels import Label, key, label, listing, natural, plain
-from latentsurvey.data.levels import Levels, distinct_labels
+from latentsurvey.data.levels import Levels
 from latentsurvey.data.numbers import check_missing_outside_numbers, mean_and_sd, numbers
 from latentsurvey.errors import InputError
 
@@ -46,21 +46,16 @@ class ItemCoding(Levels):
 
 def missing_codes(request: ItemRequest, column: Column, shared: Sequence[Label]) -> tuple[list[Label], list[Label]]:
     """All that means no answer in this item, and the part of it that comes from the data's `missing`."""
-    inherited = [] if request.missing is not None or column.notes.built else list(shared)
-    stated = [*map(plain, request.missing or inherited), *column.notes.missing]
+    stated, inherited = column.missing_codes(request.missing, shared)
     # New data may hold the label where this file holds the code, or the reverse.
     twins = [
         name
-        for answer in _labelled(column)
+        for answer in labelled_codes(column)
         if answer.among(keys(stated))
         for name in (answer.code, answer.shown)
         if name is answer.code or isinstance(key(name), str)
     ]
-    return list({key(code): code for code in [*twins, *stated]}.values()), inherited
-
-
-def _labelled(column: Column) -> list[Answer]:
-    return [Answer(code, text) for code, text in column.notes.value_labels.items()]
+    return list({key(code): code for code in [*twins, *map(plain, stated)]}.values()), inherited
 
 
 def _answers(column: Column, named: Sequence[Label]) -> Answers:
@@ -80,13 +75,13 @@ def learn_categorical(
     answers = _answers(column, request.categories or ())
     given = [answer for answer in answers.all if not answer.among(skipped)]
     observed = [answer for answer in given if answer.occurs]
-    labelled = [answer for answer in _labelled(column) if not answer.among(skipped)]
+    labelled = [answer for answer in labelled_codes(column) if not answer.among(skipped)]
 
+    heard = observed
     if counted is not None:
         occurs = answers.tally.occurs(counted)
-        categories.check_varies(name, [one.shown for one in observed if occurs[one.slots].any()])
-    else:
-        categories.check_varies(name, [answer.shown for answer in observed])
+        heard = [answer for answer in observed if occurs[answer.slots].any()]
+    categories.check_varies(name, [answer.shown for answer in heard])
     if request.categories is None:
         check_missing_outside(name, inherited, (answer.code for answer in given))
         chosen = categories.inferred(name, request.scale, given, labelled, answers.tally.ordered)
@@ -100,9 +95,8 @@ def learn_categorical(
                 f"{listing(both)} is among the `categories` of item {name!r}, but is also a code for no "
                 "answer, in `missing` or as declared in the file. Take it out of one of them."
             )
-    codes = [answer.code for answer in chosen]
-    coding = ItemCoding(name=name, scale=request.scale, labels=distinct_labels(chosen), codes=codes, missing=missing)
-    places = {key(code): at for at, code in enumerate(codes)}
+    coding = ItemCoding.of(name, chosen, scale=request.scale, missing=missing)
+    places = {key(answer.code): at for at, answer in enumerate(chosen)}
     return coding, _spread(coding, answers, observed, [places.get(key(one.code)) for one in observed])
 
 
@@ -119,7 +113,7 @@ def _spread(
 ) -> NDArray[Any]:
     found = list(zip(observed, places, strict=True))
     if unknown := sorted((one for one, at in found if at is None), key=lambda one: natural(one.code)):
-        known = zip(coding.codes or coding.labels, coding.labels, strict=True)
+        known = zip(coding.codes, coding.labels, strict=True)
         expected = [Answer(code, None if text == label(code) else text) for code, text in known]
         raise InputError(
             f"Item {coding.name!r} holds {categories.described(unknown)}, but its categories are "
@@ -133,7 +127,6 @@ def learn_continuous(
     request: ItemRequest, column: Column, shared_missing: Sequence[Label], counts: NDArray[np.float64] | None
 ) -> tuple[ItemCoding, NDArray[np.float64]]:
     """An item's coding and each row's standardised value."""
-    _check_no_categories(request)
     missing, inherited = missing_codes(request, column, shared_missing)
     values = numbers(column, missing)
     check_missing_outside_numbers(request.name, inherited, values)
@@ -141,7 +134,7 @@ def learn_continuous(
     if distinct < 2:
         categories.check_varies(request.name, [label(mean)] * distinct)
     # A rating often has labels on its ends, and a file saved with labels then holds those.
-    labelled = [one for one in _labelled(column) if not one.among(keys(missing))]
+    labelled = [one for one in labelled_codes(column) if not one.among(keys(missing))]
     if labelled and request.missing is None:
         held = [one for one in labelled if not isinstance(one.code, str) and (values == one.code).any()]
         categories.check_no_undeclared_missing(request.name, held)
@@ -166,17 +159,6 @@ def declare_item(request: ItemRequest) -> ItemCoding:
     """An item's coding without data."""
     missing = [plain(code) for code in request.missing or ()]
     if request.scale == "continuous":
-        _check_no_categories(request)
-        return ItemCoding(name=request.name, scale="continuous", labels=[], missing=missing)
-    if request.categories is None:
-        raise InputError(f"Item {request.name!r} needs `categories`, as there is no data to take them from.")
-    chosen = categories.declared(request.name, request.scale, request.categories, [])
-    codes = [answer.code for answer in chosen]
-    return ItemCoding(
-        name=request.name, scale=request.scale, labels=distinct_labels(chosen), codes=codes, missing=missing
-    )
-
-
-def _check_no_categories(request: ItemRequest) -> None:
-    if request.categories is not None:
-        raise InputError(f"Item {request.name!r} is continuous, so it takes no `categories`.")
+        return ItemCoding.of(request.name, [], scale="continuous", missing=missing)
+    chosen = categories.declared(request.name, request.scale, request.categories or (), [])
+    return ItemCoding.of(request.name, chosen, scale=request.scale, missing=missing)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any, Self
 
 import pydantic
 
@@ -18,7 +19,10 @@ class Levels(pydantic.BaseModel):
     name: str
     labels: list[str]
     codes: list[Label] = pydantic.Field(default_factory=list)
-    """Empty if the labels are the codes."""
+
+    @classmethod
+    def of(cls, name: str, answers: Sequence[Answer], **more: Any) -> Self:
+        return cls(name=name, labels=_distinct_labels(answers), codes=[answer.code for answer in answers], **more)
 
     def position(self, value: Label) -> int | None:
         """The index of the level with this code or else this label, ignoring case and stray spaces."""
@@ -49,10 +53,10 @@ class Levels(pydantic.BaseModel):
 
     def _indices(self) -> tuple[dict[Label, int], dict[Label, int]]:
         by_label = {key(text): at for at, text in enumerate(self.labels)}
-        return {key(code): at for at, code in enumerate(self.codes)} or by_label, by_label
+        return {key(code): at for at, code in enumerate(self.codes)}, by_label
 
 
-def distinct_labels(answers: Sequence[Answer]) -> list[str]:
+def _distinct_labels(answers: Sequence[Answer]) -> list[str]:
     """The answers' labels, with the code added where a file gives two codes one label."""
     if not any(answer.value_label for answer in answers):
         return [answer.shown for answer in answers]

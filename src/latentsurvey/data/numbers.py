@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from latentsurvey.data.answers import Answers, check_missing_outside, keys
+from latentsurvey.data.answers import Answers, check_missing_outside, keys, labelled_codes
 from latentsurvey.data.codebook import Column
 from latentsurvey.data.labels import Label, key, label, listing, natural
 from latentsurvey.data.tally import numeric_parts
@@ -31,7 +31,7 @@ def numbers(
         values = data.astype(np.float64)
         if empty is not None:
             values[empty] = np.nan
-        named = {key(code) for code, text in column.notes.value_labels.items() if _names(skipped, text)}
+        named = keys(one.code for one in labelled_codes(column) if one.among(skipped))
         if codes := [code for code in skipped | named if not isinstance(code, str)]:
             # Single-precision data holds its code -9.9 in single precision too.
             values[np.isin(data, np.array(codes, data.dtype if data.dtype.kind == "f" else float))] = np.nan
@@ -57,10 +57,6 @@ def holds_numbers(column: Column) -> bool:
         return pd.api.types.infer_dtype(column.series) in kinds
     dtype = column.series.dtype
     return dtype.kind in "iufb" or (isinstance(dtype, pd.ArrowDtype) and pa.types.is_decimal(dtype.pyarrow_dtype))
-
-
-def _names(skipped: set[Label], text: str) -> bool:
-    return isinstance(key(text), str) and key(text) in skipped
 
 
 def _from_text(column: Column, skipped: set[Label], points: Mapping[str, float]) -> NDArray[np.float64]:

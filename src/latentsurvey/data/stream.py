@@ -32,7 +32,10 @@ def is_streamed(data: Any, options: DataOptions, sharded: bool = False) -> bool:
         return False
     if obstacle := _obstacle(data, options):
         if options.stream:
-            raise _refusal(obstacle)
+            raise InputError(
+                f"`stream` needs wide data in a Parquet file or folder or in a text file, not {obstacle}. "
+                "Leave `stream` out, or save the data as Parquet with one row for each respondent."
+            )
         return False
     return bool(options.stream) or sharded or _is_large(Path(data).expanduser())
 
@@ -52,13 +55,6 @@ def _obstacle(data: Any, options: DataOptions) -> str | None:
     return None if suffix in (*parquet.SUFFIXES, *text.SUFFIXES) else f"a {suffix} file"
 
 
-def _refusal(obstacle: str) -> InputError:
-    return InputError(
-        f"`stream` needs wide data in a Parquet file or folder or in a text file, not {obstacle}. "
-        "Leave `stream` out, or save the data as Parquet with one row for each respondent."
-    )
-
-
 def _is_large(path: Path) -> bool:
     if not path.exists():
         return False
@@ -75,7 +71,7 @@ class Stream:
     Parameters
     ----------
     data, options, choose
-        As for `source.load`.
+        As for `source.load`. The data is of a kind that can be streamed.
     shard
         (rank, size): which of `size` equal, consecutive stretches of the rows to read.
     frame_rows
@@ -100,10 +96,6 @@ class Stream:
         frame_rows: int = FRAME_ROWS,
     ) -> None:
         rank, size = shard
-        if not 0 <= rank < size:
-            raise ValueError(f"A shard is (rank, size) with 0 <= rank < size, not {shard}.")
-        if obstacle := _obstacle(data, options):
-            raise _refusal(obstacle)
         table = open_table(data, options)
         assert table.blocks is not None
         self._path = data

@@ -70,8 +70,6 @@ def numeric_parts(series: "pd.Series[Any]") -> tuple[NDArray[Any], NDArray[np.bo
         return np.asarray(array), None
     arrow = array.__arrow_array__()
     arrow = arrow.chunk(0) if arrow.num_chunks == 1 else arrow.combine_chunks()
-    if pa.types.is_decimal(arrow.type):
-        arrow = arrow.cast(pa.float64())
     if not arrow.null_count:
         return arrow.to_numpy(zero_copy_only=False), None
     validity, content = arrow.buffers()

@@ -40,12 +40,10 @@ class Census:
         squared = weighted * placement.weights
         respondents = (weighted / placement.weights).where(fitted, 0)
         codes, keys = pd.factorize((placement.strata if placement.units is None else placement.units).numpy())
-        units = pd.DataFrame({"stratum": 0, "least": np.nan, "most": np.nan}, index=keys)
         strata = np.empty(len(keys), np.int64)
         strata[codes] = placement.strata.numpy()
-        units = units.assign(
-            stratum=strata, size=np.bincount(codes, placement.respondents), fitted=np.bincount(codes, respondents)
-        )
+        sizes = {"size": np.bincount(codes, placement.respondents), "fitted": np.bincount(codes, respondents)}
+        units = pd.DataFrame({"stratum": strata, **sizes, "least": np.nan, "most": np.nan}, index=keys)
         if placement.population is not None:
             extremes = pd.Series(placement.population.numpy()).groupby(codes).agg(["min", "max"])
             units[["least", "most"]] = extremes.to_numpy()
@@ -162,9 +160,8 @@ class Sample:
             for block in scores(rows):
                 part, start = slice(start, start + block.shape[1]), start + block.shape[1]
                 if replicated:
-                    change = (placement.replicates[:, part].to(device) - weights[part]) * placement.respondents[
-                        part
-                    ].to(device)
+                    change = placement.replicates[:, part].to(device) - weights[part]
+                    change *= placement.respondents[part].to(device)
                     totals += block @ change.to(block.dtype).T
                     continue
                 weighted = block * rows.counts[part].to(block.dtype)

@@ -1,6 +1,6 @@
 """What a user says about how the sample was drawn."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 
@@ -64,7 +64,7 @@ class Design(Settings):
 
     @pydantic.model_validator(mode="after")
     def _meaningful(self) -> Self:
-        def given(*keys: str) -> list[Any]:
+        def given(*keys: str) -> list[str]:
             return [key for key in keys if getattr(self, key) is not None]
 
         if self.replicates is None:

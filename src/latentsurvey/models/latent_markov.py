@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, Self
 
 import pandas as pd
 import pydantic
-import torch
 
 import latentsurvey.guides.chain_factor  # noqa: F401 (registers the factor)
 from latentsurvey.data import coding, panels
@@ -221,19 +220,17 @@ class LatentMarkov(ClassModel[PanelFit], PanelSpecification):
         pairs = observed_pairs(waves, Groups(coding, self.groups), data)
         return {**found, **pairs, "respondents": found["respondents"] / len(waves)}
 
-    def program(self, nonresponse: Nonresponse, tally: Tally, device: torch.device) -> ChainProgram:
-        waves, common = self._interview(nonresponse.coding)
+    def build(self, context: Context) -> ChainProgram:
+        waves, common = self._interview(context.coding)
         movement = Movement(self.transitions == "by-wave", self._moving(), self.stayers)
-        interview = Context(Nonresponse(waves.coding, []), common, tally, device)
+        interview = Context(Nonresponse(waves.coding, []), common, context.tally, context.device)
         places = {name: at for at, name in enumerate(self._class_keys())}
         ratios = {
             name: (sorted({places[key(own)] for own in ratio.of}), sorted({places[key(own)] for own in ratio.among}))
             for name, ratio in self.ratios.items()
         }
-        return ChainProgram(nonresponse, WaveProgram(interview, self.classes, self.errors(), waves, movement), ratios)
-
-    def build(self, context: Context) -> ChainProgram:
-        return self.program(context.nonresponse, context.tally, context.device)
+        wave = WaveProgram(interview, self.classes, self.errors(), waves, movement)
+        return ChainProgram(context.nonresponse, wave, ratios)
 
     def implied_data(self, parameters: given.Given) -> given.Implied:
         if self.wave is not None and self.waves is None:
