@@ -30,6 +30,8 @@ _MANY = 500
 REPAIR_BUDGET, REPAIR_GRADIENTS = 4e10, 12_000
 # A sampler's mass matrix is dense, so it takes no more random effects than this.
 _SAMPLED_LEVELS = 500
+# Over so few respondents, rounding in single precision adds up to about a thousandth, which no sampler feels.
+_SINGLE_PRECISION_RESPONDENTS = 5000
 
 
 def overhead(layout: Layout) -> float:
@@ -77,7 +79,8 @@ class Fitted:
         return layout, Gaussian(free.mean(0), square_root(torch.atleast_2d(free.T.cov())))
 
     def joint_log_likelihood(self, values: Tensor) -> Tensor:
-        return self.exact(values) + self.marginal.reweighting(values)
+        single = self.exact.cost > CHEAP and self.exact.rows.total <= _SINGLE_PRECISION_RESPONDENTS
+        return self.exact(values.float() if single else values) + self.marginal.reweighting(values)
 
 
 def _draw(run: Run, guide: Gaussian, marginal: Marginal, pairs: int) -> tuple[Tensor, Tensor]:

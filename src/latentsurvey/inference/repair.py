@@ -148,27 +148,32 @@ def repair(
         free = torch.cat([*kept, free])
         draws = aligned_values(free)
         sampled = run.program.layout.sampled[: draws.shape[1]]
-        per_chain = float(draws_per_chain(draws.unflatten(0, (-1, chains)))[sampled].min())
+        length, per_chain = (
+            len(free) / chains,
+            float(draws_per_chain(draws[:, sampled].unflatten(0, (-1, chains))).min()),
+        )
         effective, mean = chains * per_chain, run.program.layout.consistent(draws.mean(0))
         on_round(mean, state.step, state.gradients - spent)
         cost = (state.gradients - spent) / iterations
+        # A posterior that mixes slowly is left with a Monte Carlo error of 4% of an SD.
+        steady, enough = False, wanted if state.gradients < max_gradients / 8 else _SUFFICIENT
         if before is not None:
             drift = float(((mean - before[0]) / draws.std(0))[sampled].nan_to_num(0).abs().max())
             steady = drift < max(0.1, 4 * math.sqrt(1 / effective + 1 / before[1]))
             out_of_time = state.gradients + 1.5 * iterations * cost > max_gradients
-            # A posterior that mixes slowly is left with a Monte Carlo error of 4% of an SD.
-            enough = wanted if state.gradients < max_gradients / 8 else _SUFFICIENT
             if out_of_time or (steady and per_chain >= 4 and effective >= enough):
                 return Sample(draws, effective, steady and per_chain >= 3 and effective >= 300)
-            if steady and per_chain >= 8 and 2 * effective >= enough:
-                # Nothing is wrong with these draws but their number, so the round goes on.
-                iterations, adapting, kept = math.ceil(len(free) / chains * (1.1 * enough / effective - 1)), 0, [free]
-                continue
         state.relearn_shape(free)
-        needed = 1.2 * len(free) / chains * max(wanted / effective, 5 / per_chain)
-        if before is not None and per_chain < 0.15 * len(free) / chains and state.reach < 8:
+        limit, diffusing = (max_gradients - state.gradients) / cost, per_chain < 0.15 * length
+        if steady and per_chain >= 4 and not diffusing:
+            # Nothing is wrong with these draws but their number, so they are kept.
+            iterations, adapting, kept = 2 + int(max(2, min(1.05 * enough / effective - 1, 1) * length)), 2, [free]
+            continue
+        needed = 1.1 * length * max(wanted / effective, 5 / per_chain)
+        if before is not None and diffusing and state.reach < 8:
             # Along a ridge a chain diffuses, and trajectories twice as long cover it in a quarter of the iterations.
             state.reach, needed, cost, iterations = 2 * state.reach, needed / 4, 2 * cost, iterations // 2
-        limit = (max_gradients - state.gradients) / cost
-        iterations = 4 + int(max(12, min(needed, 5 * iterations, limit), 0 if before is None else 1.2 * iterations))
+            limit /= 2
+        longest = 3 * iterations if before is None else 5 * iterations
+        iterations = 4 + int(max(12, min(needed, longest, limit), 0 if before is None else 1.2 * iterations))
         adapting, before, kept = 4, (mean, effective), []

@@ -23,5 +23,12 @@ def pareto_k(log_weights: Tensor) -> float:
 
 
 def draws_per_chain(draws: Tensor) -> Tensor:
-    """The effective draws in each of many chains (iterations, chains, quantities), from the spread of their means."""
-    return (draws.flatten(0, 1).var(0) / draws.mean(0).var(0)).nan_to_num(len(draws)).clamp_max(len(draws))
+    """The effective draws in each of many chains (iterations, chains, quantities), by Geyer's monotone sequence.
+
+    Deviations are from the mean of all chains, so one that stays apart counts as correlated at every lag.
+    """
+    length = len(draws)
+    power = torch.view_as_real(torch.fft.rfft((draws - draws.mean((0, 1))).float(), 2 * length, 0)).square().sum((1, 3))
+    covariances = torch.fft.irfft(power, dim=0)[: length // 2 * 2]
+    pairs = (covariances / covariances[0]).unflatten(0, (-1, 2)).sum(1).clamp_min(0).cummin(0).values
+    return (length / (2 * pairs.sum(0) - 1).clamp_min(1)).nan_to_num(length)

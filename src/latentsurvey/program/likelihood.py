@@ -158,7 +158,7 @@ class Likelihood(ABC):
         return self.log_prob(values.to(dtype), rows).double() @ rows.counts
 
     def _total(self, values: Tensor, rows: Data, dtype: torch.dtype, gradient: bool) -> tuple[Tensor, Tensor]:
-        total, slope = values.new_zeros(len(values)), torch.zeros_like(values)
+        total, slope = values.new_zeros(len(values), dtype=torch.float64), torch.zeros_like(values)
         for chunk in rows.chunks(self.room.rows(self.depth * len(values), least=1024)):
             step = max(1, 4 * self.room.elements // (self.depth * len(chunk)))
             for part in (slice(start, start + step) for start in range(0, len(values), step)):
@@ -170,8 +170,11 @@ class Likelihood(ABC):
         return total, slope
 
     def total(self, values: Tensor, rows: Data, *, gradient: bool = True) -> tuple[Tensor, Tensor]:
-        """The counted sum of `log_prob` at each row of `values` (draws, values), and its gradient or zeros."""
-        dtype = rows.dtype
+        """The counted sum of `log_prob` at each row of `values` (draws, values), and its gradient or zeros.
+
+        Values in single precision make all of the work so, which serves only where rounding may add up.
+        """
+        dtype = rows.dtype if values.dtype == torch.float64 else values.dtype
         with torch.set_grad_enabled(gradient):
             total, slope = self.room.attempt(lambda: self._total(values.detach(), rows, dtype, gradient))
         rows.ranks.sum_(total, slope)

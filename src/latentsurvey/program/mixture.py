@@ -138,7 +138,7 @@ class Mixture(Likelihood):
 
     def _pass(self, values: Tensor, rows: Data, dtype: torch.dtype, gradient: bool) -> tuple[Tensor, Tensor]:
         """No graph outlives a chunk, and the tabled terms need none at all: their gradient is a matrix product too."""
-        slope, total = torch.zeros_like(values), values.new_zeros(len(values))
+        slope, total = torch.zeros_like(values), values.new_zeros(len(values), dtype=torch.float64)
         cast = values.detach().to(dtype)
         entries = [table.entries(values.requires_grad_(gradient)) for table in self.tables]
         rounded = [table.summable(own.detach(), dtype) for table, own in zip(self.tables, entries, strict=True)]

@@ -71,6 +71,9 @@ class TraitTerm(Term):
     def log_prob(self, inputs: Sequence[Tensor], points: Tensor, rows: Rows | None) -> Tensor:
         rest = list(inputs)
         mean, sd = self._take(rest)
+        if mean is not None and sd is None and not rest:
+            # With one trait the squares of the points cancel, which leaves one operation for each state and row.
+            return torch.addcmul(mean.square() / -2, points, mean).squeeze(-4)
         standard = points if mean is None else points - mean
         log_ratio = points.square().sum(-4) / 2
         if sd is not None:
