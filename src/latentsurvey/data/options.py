@@ -1,7 +1,7 @@
 """The keys of a config's ``[data]`` table, which are also keyword arguments of ``fit``."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,22 @@ Labels: TypeAlias = Annotated[list[Label], pydantic.BeforeValidator(as_labels)]
 
 
 class Long(Settings):
-    """The columns of data that has one row for each respondent and item."""
+    """The columns of data that has one row for each respondent and item.
+
+    Parameters
+    ----------
+    respondent
+        The ids, which become the index of the scores.
+    item
+        The items' names, each of which becomes a column.
+    answer
+        The answers.
+
+    Examples
+    --------
+    >>> Long(respondent="id", item="question").answer
+    'answer'
+    """
 
     respondent: str = "respondent"
     item: str = "item"
@@ -33,7 +48,21 @@ class Long(Settings):
 class Recode(Settings):
     """An indicator that replaces each answer in `column` by its entry in `recode`.
 
-    An answer without an entry is an error, unless it is listed in `missing` or `otherwise` is given.
+    Parameters
+    ----------
+    column
+        The source.
+    recode
+        The new value of each code or value label. An entry wins over `missing`, and ``""`` takes the empty cells.
+    otherwise
+        The value of answers without an entry, which without it are an error.
+    missing
+        Codes that mean no answer in `column`. They replace the data's `missing`.
+
+    Examples
+    --------
+    >>> Recode(column="last_use", recode={1: "Yes"}, otherwise="No").recode
+    {'1': 'Yes'}
     """
 
     column: str
@@ -53,15 +82,49 @@ class Recode(Settings):
 
 
 class AnswerKey(Settings):
-    """An indicator that is 1 where `column` holds `key` (or one of several keys), and 0 for other answers."""
+    """An indicator that is 1 where `column` holds the right answer, and 0 for other answers.
+
+    Parameters
+    ----------
+    column
+        The source.
+    key
+        The right answer or answers, by code or value label.
+    missing
+        Codes that mean no answer in `column`. They replace the data's `missing`.
+
+    Examples
+    --------
+    >>> AnswerKey(column="Q7", key="c").key
+    ['c']
+    """
 
     column: str
     key: Labels = pydantic.Field(min_length=1)
     missing: Labels | None = None
 
+    if TYPE_CHECKING:
+
+        def __init__(self, *, column: str, key: Any, **settings: Any) -> None: ...
+
 
 class Cut(Settings):
-    """An indicator that is Yes where the number in `column` is `cut` or more, and No below it."""
+    """An indicator that is Yes (1) where `column` ≥ `cut`, and No (0) below it.
+
+    Parameters
+    ----------
+    column
+        The source, which holds numbers.
+    cut
+        The lowest number that is Yes.
+    missing
+        Codes that mean no answer in `column`. They replace the data's `missing`.
+
+    Examples
+    --------
+    >>> Cut(column="days_used", cut=1, missing=[99])
+    Cut(column='days_used', cut=1.0, missing=[99])
+    """
 
     column: str
     cut: float
@@ -69,12 +132,31 @@ class Cut(Settings):
 
 
 class AnyOf(Settings):
-    """An indicator that is Yes if any of the columns `any_of` is, No if all are No, and else missing."""
+    """An indicator that is Yes (1) if any of some columns is, No (0) if all are, and otherwise missing.
+
+    Parameters
+    ----------
+    any_of
+        A selection of columns.
+    yes, no
+        The answers that count as each. Any other is an error.
+    missing
+        Codes that mean no answer in these columns. They replace the data's `missing`.
+
+    Examples
+    --------
+    >>> AnyOf(any_of=["smoked", "ate"], yes=1, no=2).no
+    [2]
+    """
 
     any_of: Selection = pydantic.Field(min_length=1)
     yes: Labels = pydantic.Field(default=["Yes", 1], min_length=1)
     no: Labels = pydantic.Field(default=["No", 0], min_length=1)
     missing: Labels | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, any_of: Selection, **settings: Any) -> None: ...
 
     @pydantic.model_validator(mode="after")
     def _disjoint(self) -> Self:

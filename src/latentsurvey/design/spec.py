@@ -1,6 +1,6 @@
 """What a user says about how the sample was drawn."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -16,6 +16,9 @@ LONELY_RULES = (
 
 class Design(Settings):
     """A sampling design. With one, estimates are weighted and intervals are design-based.
+
+    The covariance matrix is the sandwich H⁻¹(V + P)H⁻¹. H is the curvature of the weighted fit, P its part from
+    priors, and V the design's variance of the total of the weighted scores.
 
     Parameters
     ----------
@@ -61,6 +64,10 @@ class Design(Settings):
     multipliers: pydantic.PositiveFloat | list[pydantic.NonNegativeFloat] | None = None
     df: pydantic.PositiveFloat | None = None
     domain: str | Annotated[dict[str, Labels], pydantic.Field(min_length=1)] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **settings: Any) -> None: ...
 
     @pydantic.model_validator(mode="after")
     def _meaningful(self) -> Self:

@@ -52,6 +52,9 @@ class Item(Settings):
     offset over rows. They come apart so that a family can do most of its arithmetic before they broadcast.
     Formulas are elementwise and standardised. Missing answers, counts and tables are handled outside, and
     `answers` are always valid, as floats. `own` holds the family's parameters along axis -4.
+
+    For a class without its own `__init__`, type checkers make up one from the fields, which takes only keywords and
+    only validated values. So each family, like each model, declares one for them.
     """
 
     scale: ClassVar[Literal["binary", "ordered", "nominal", "continuous"]]

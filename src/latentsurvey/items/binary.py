@@ -1,7 +1,7 @@
 """Right-or-wrong items."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,18 +18,34 @@ from latentsurvey.program.sites import Parameter
 class Binary(Item):
     """Items with two answers: logit P(second answer) = discrimination · trait − threshold.
 
-    With `guessing`, P = guessing + (1 − guessing) · that probability, under a Beta(2, 8) prior.
+    The difficulty is threshold ÷ discrimination. Under classes, each class has its own probability of each answer.
+
+    Parameters
+    ----------
+    columns
+        A name, a list of names, or an inclusive range in file order.
+    guessing
+        Whether P = guessing + (1 − guessing) · that probability, under a Beta(2, 8) prior.
+
+    See `Item` for `categories`, `missing`, `priors`, `random_effects` and `covariates`.
 
     Examples
     --------
-    >>> Binary("Q1..Q19", missing=[8, 9]).family
-    'binary'
+    >>> import latentsurvey as ls
+    >>> model = ls.ItemResponse(ls.Binary("Q1", categories=["wrong", "right"]))
+    >>> answers = model.simulate({"discrimination[Q1]": 1.2, "threshold[Q1]": 0.0}, 10_000)
+    >>> print(round((answers["Q1"] == "right").mean(), 1))
+    0.5
     """
 
     scale = "binary"
 
     family: Literal["binary"] = "binary"
     guessing: bool = False
+
+    if TYPE_CHECKING:
+
+        def __init__(self, columns: Iterable[str], **settings: Any) -> None: ...
 
     @property
     def has_guessing(self) -> bool:

@@ -1,8 +1,8 @@
 """Ratings and measurements."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -23,10 +23,22 @@ def _normal(residual: Tensor, signal: Tensor, sd: Tensor) -> Tensor:
 class Continuous(Item):
     """Items whose answer is Normal(intercept + discrimination · trait, residual_sd).
 
+    All three are in the item's own units. Under classes, each class has its own mean, and they share the SD.
+
+    Parameters
+    ----------
+    columns
+        A name, a list of names, or an inclusive range in file order.
+
+    See `Item` for `missing`, `priors`, `random_effects` and `covariates`.
+
     Examples
     --------
-    >>> Continuous("rating", random_effects=["interviewer"]).family
-    'continuous'
+    >>> import latentsurvey as ls
+    >>> model = ls.ItemResponse(ls.Continuous("y"))
+    >>> truth = {"intercept[y]": 50, "discrimination[y]": 4, "residual_sd[y]": 3}
+    >>> model.simulate(truth, 10_000)["y"].agg(["mean", "std"]).round().tolist()
+    [50.0, 5.0]
     """
 
     scale = "continuous"
@@ -34,6 +46,10 @@ class Continuous(Item):
 
     family: Literal["continuous"] = "continuous"
     categories: None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, columns: Iterable[str], **settings: Any) -> None: ...
 
     def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
         intercept = Name.of("intercept", item=item.name, group=group)

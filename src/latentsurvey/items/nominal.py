@@ -1,8 +1,8 @@
 """Unordered answers."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,18 +18,33 @@ from latentsurvey.program.sites import Parameter
 class Nominal(Item):
     """Items whose categories have no order.
 
-    Under a trait this is Bock's model: log P(c) ÷ P(first) = discrimination[c] · trait + intercept[c]. Under
-    classes, each class has its own probability of each category.
+    Under a trait this is Bock's model: log P(c) ÷ P(first) = discrimination[c] · trait + intercept[c], for each
+    category c but the first. Under classes, each class has its own probability of each category.
+
+    Parameters
+    ----------
+    columns
+        A name, a list of names, or an inclusive range in file order.
+
+    See `Item` for `categories`, `missing`, `priors`, `random_effects` and `covariates`.
 
     Examples
     --------
-    >>> Nominal("A..C", categories=["No", "Yes", "Unsure"]).family
-    'nominal'
+    >>> import latentsurvey as ls
+    >>> model = ls.ItemResponse(ls.Nominal("Q", categories=["bus", "car", "foot"]))
+    >>> slopes = {"discrimination[Q,car]": 0.5, "discrimination[Q,foot]": -0.5}
+    >>> answers = model.simulate(slopes | {"intercept[Q,car]": 1, "intercept[Q,foot]": -1}, 1000)
+    >>> answers["Q"].value_counts().index.tolist()
+    ['car', 'bus', 'foot']
     """
 
     scale = "nominal"
 
     family: Literal["nominal"] = "nominal"
+
+    if TYPE_CHECKING:
+
+        def __init__(self, columns: Iterable[str], **settings: Any) -> None: ...
 
     def slope_categories(self, item: ItemCoding) -> Sequence[str | None]:
         return item.labels[1:]

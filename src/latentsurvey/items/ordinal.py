@@ -1,7 +1,7 @@
 """Ordered answers, by cumulative logits."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,15 +18,32 @@ from latentsurvey.program.sites import Parameter
 class Ordinal(Item):
     """Samejima's graded responses: logit P(answer ≥ c) = discrimination · trait − threshold[c].
 
+    Each category c but the lowest has a threshold, and they increase. Under classes, each class but the first has a
+    `location` in place of discrimination · trait.
+
+    Parameters
+    ----------
+    columns
+        A name, a list of names, or an inclusive range in file order.
+
+    See `Item` for `categories`, `missing`, `priors`, `random_effects` and `covariates`.
+
     Examples
     --------
-    >>> Ordinal("agree", categories=["Never", "Sometimes", "Always"]).family
-    'ordinal'
+    >>> import latentsurvey as ls
+    >>> model = ls.ItemResponse(ls.Ordinal("Q", categories=["never", "rarely", "often"]))
+    >>> truth = {"discrimination[Q]": 1, "threshold[Q,rarely]": -2, "threshold[Q,often]": 0}
+    >>> model.simulate(truth, 1000)["Q"].value_counts().index.tolist()
+    ['often', 'rarely', 'never']
     """
 
     scale = "ordered"
 
     family: Literal["ordinal"] = "ordinal"
+
+    if TYPE_CHECKING:
+
+        def __init__(self, columns: Iterable[str], **settings: Any) -> None: ...
 
     def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
         names = [Name.of("threshold", item=item.name, category=label, group=group) for label in item.labels[1:]]

@@ -1,8 +1,8 @@
 """Ordered answers, by adjacent logits."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
@@ -17,17 +17,32 @@ from latentsurvey.program.sites import Parameter
 class PartialCredit(Item):
     """Muraki's generalised partial credit: log P(c) ÷ P(c − 1) = discrimination · trait − threshold[c].
 
-    The thresholds need not be in order.
+    Each category c but the lowest has a threshold, and they need not be in order. Under classes, each class but the
+    first has a `location` in place of discrimination · trait.
+
+    Parameters
+    ----------
+    columns
+        A name, a list of names, or an inclusive range in file order.
+
+    See `Item` for `categories`, `missing`, `priors`, `random_effects` and `covariates`.
 
     Examples
     --------
-    >>> PartialCredit("task1..task8").family
-    'partial-credit'
+    >>> import latentsurvey as ls
+    >>> model = ls.ItemResponse(ls.PartialCredit("task"))
+    >>> truth = {"discrimination[task]": 1, "threshold[task,1]": 1, "threshold[task,2]": -2}
+    >>> model.simulate(truth, 1000)["task"].value_counts().index.tolist()
+    [2, 0, 1]
     """
 
     scale = "ordered"
 
     family: Literal["partial-credit"] = "partial-credit"
+
+    if TYPE_CHECKING:
+
+        def __init__(self, columns: Iterable[str], **settings: Any) -> None: ...
 
     def declare(self, declared: Declarations, item: ItemCoding, priors: Priors, group: str | None) -> list[Name]:
         names = [Name.of("threshold", item=item.name, category=label, group=group) for label in item.labels[1:]]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import pandas as pd
 import pydantic
@@ -39,6 +39,9 @@ def _pairwise_structures(lists: Sequence[str]) -> list[list[str]]:
 class CaptureRecapture(ClassModel[ListFit]):
     """Two or more lists of a population, with a row for everybody who is on at least one.
 
+    The pattern of lists y has P(y) = Σ_x P(x) Π_j P(y_j | x) over classes x. The likelihood is that of
+    P(y) ÷ (1 − P(on no list)), and under `mle` the population's size is n ÷ (1 − P(on no list)).
+
     Parameters
     ----------
     items
@@ -68,6 +71,10 @@ class CaptureRecapture(ClassModel[ListFit]):
     kind: Literal["capture-recapture"] = "capture-recapture"
     classes: Annotated[int, pydantic.AfterValidator(countable)] = 1
     erroneous: Selection = pydantic.Field(default_factory=list)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, items: Any, **settings: Any) -> None: ...
 
     @pydantic.model_validator(mode="after")
     def _lists(self) -> Self:

@@ -121,6 +121,14 @@ def compare(
         of `nested`, it holds for different numbers of classes.
     **settings
         As for `fit`. The `seed` is also the bootstrap's.
+
+    Examples
+    --------
+    >>> import latentsurvey as ls
+    >>> model = ls.LatentClass("A..C", classes=2, groups="year")
+    >>> table = ls.compare(model, ls.example("marijuana"), classes=[1, 2], counts="count", method="mle")
+    >>> table["bic"].idxmin()
+    '2'
     """
     if nested and bootstrap:
         raise InputError("`nested` and `bootstrap` are two references for the same test. Choose one.")

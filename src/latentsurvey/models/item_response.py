@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 import torch
@@ -29,7 +29,10 @@ MAX_TRAITS = 20
 
 
 class ItemResponse(Model[TraitFit]):
-    """Items of any families that measure one or several normal traits.
+    """Items of any families that measure one or several normal traits: P(y) = ∫ Π_j p(y_j | θ) Normal(θ) dθ.
+
+    A trait is standard normal in the first group. With covariates it has mean 0 at their means, and residual
+    variance 1. Each family gives its own p(y_j | θ).
 
     Parameters
     ----------
@@ -67,6 +70,10 @@ class ItemResponse(Model[TraitFit]):
     held: dict[str, float] | None = None
     anchor: str | list[str] | None = None
     free_scale: bool | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, items: Any, **settings: Any) -> None: ...
 
     @pydantic.model_validator(mode="after")
     def _meaningful(self) -> Self:

@@ -4,7 +4,7 @@ import graphlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -64,6 +64,10 @@ class LatentPath(Model[PathFit]):
     items: list[AnyItem] = pydantic.Field(default_factory=list)
     latent: dict[str, Latent] = pydantic.Field(min_length=1)
     paths: dict[str, Columns] = pydantic.Field(default_factory=dict)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, items: Any = None, **settings: Any) -> None: ...
 
     @classmethod
     def _as_list(cls, items: Any) -> Any:
