@@ -54,3 +54,19 @@ def test_the_reference_names_every_key():
         for key in kind.model_fields
     }
     assert {key for key in keys if f"`{key}`" not in text} == set()
+
+
+def test_the_reference_names_the_whole_interface():
+    from latentsurvey.cli import app
+    from latentsurvey.models.registry import KINDS
+    from latentsurvey.results.plots import Plots
+
+    def public(kind):
+        return {name for name in dir(kind) if not name.startswith("_")}
+
+    def quoted(page):
+        return set(re.findall(r"`(?:latentsurvey |fit\.plot\.)?(\w+)", (ROOT / page).read_text(encoding="utf-8")))
+
+    names = {*latentsurvey.__all__, *(command.callback.__name__ for command in app.registered_commands)}
+    assert names.union(*(public(kind.result_type) for kind in KINDS.values())) - quoted("docs/reference.md") == set()
+    assert public(Plots) - quoted("docs/reports.md") == set()

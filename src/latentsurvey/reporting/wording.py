@@ -20,7 +20,7 @@ TABLES = {
     "prevalence": "The share of the population in each true class.",
     "error_rates": "How often an indicator gives another answer than the true class.",
     "coefficients": "The effect of each covariate, per unit or against its first level.",
-    "dependence": "How far errors go together within a class. Zero is independence.",
+    "dependence": "How far indicators or lists go together within a class. Zero is independence.",
     "paths": "Log odds ratios between the true values, against the first categories.",
     "shares": "The share in each true class, by wave. Observed figures are not corrected for errors.",
     "flows": "The share of all respondents who make each move on the way to a wave.",
