@@ -37,7 +37,9 @@ def parser() -> argparse.ArgumentParser:
     common.add_argument("--replications", type=int, default=200)
     common.add_argument("--seed", type=int, default=0)
     common.add_argument("--processes", type=int, default=os.cpu_count())
-    common.add_argument("--out", type=Path, required=True, help="a folder for the trials; those in it are not run again")
+    common.add_argument(
+        "--out", type=Path, required=True, help="a folder for the trials; those in it are not run again"
+    )
     top = argparse.ArgumentParser(description=__doc__)
     commands = top.add_subparsers(required=True)
 

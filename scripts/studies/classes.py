@@ -47,7 +47,9 @@ def dependence(n: int, rng: np.random.Generator) -> Simulated:
 
 
 def heterogeneity(n: int, rng: np.random.Generator) -> Simulated:
-    frame, truth = Indicators(heterogeneity=1.0).simulate(n, rng)
+    # With fewer indicators, a small sample cannot tell two classes from one trait.
+    rates = (0.05, 0.08, 0.04, 0.1, 0.06, 0.03, 0.07, 0.05), (0.15, 0.1, 0.2, 0.12, 0.18, 0.08, 0.14, 0.1)
+    frame, truth = Indicators(0.3, *rates, heterogeneity=1.0).simulate(n, rng)
     return frame, truth | {"loading": 1.0}
 
 
@@ -93,7 +95,7 @@ STUDIES = {
     "error-rates": Study(ls.LatentClass("A..C", classes=[0, 1], groups="group"), error_rates),
     "clusters": Study(ls.LatentClass("Q1..Q7", classes=3, covariates="age"), clusters),
     "dependence": Study(ls.LatentClass("A..E", classes=[0, 1], dependence="A:B"), dependence),
-    "heterogeneity": Study(ls.LatentClass("A..E", classes=[0, 1], heterogeneity="shared"), heterogeneity),
+    "heterogeneity": Study(ls.LatentClass("A..H", classes=[0, 1], heterogeneity="shared"), heterogeneity),
     "paths": Study(
         ls.LatentPath(
             latent={
@@ -105,7 +107,9 @@ STUDIES = {
         paths,
     ),
     "panel": Study(
-        ls.LatentMarkov([{"name": item, "waves": [f"{item}{w}" for w in range(1, 5)]} for item in "AB"], classes=[0, 1]),
+        ls.LatentMarkov(
+            [{"name": item, "waves": [f"{item}{w}" for w in range(1, 5)]} for item in "AB"], classes=[0, 1]
+        ),
         panel,
     ),
     "lists": Study(

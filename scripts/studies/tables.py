@@ -36,11 +36,15 @@ def assumptions(trials: pd.DataFrame) -> pd.DataFrame:
     """For each kind of parameter, that with the worst coverage, and then how often the table's tests reject."""
     found = _by_parameter(trials).reset_index()
     worst = found.loc[found.groupby([*CELL, "quantity"], sort=False)["coverage"].idxmin()]
-    worst["text"] = [f"{100 * own.bias:+.1f}, {own.sd / own.spread:.2f}, {own.coverage:.0%}" for own in worst.itertuples()]
+    worst["text"] = [
+        f"{100 * own.bias:+.1f}, {own.sd / own.spread:.2f}, {own.coverage:.0%}" for own in worst.itertuples()
+    ]
     table = worst.set_index([*CELL, "quantity"])["text"].unstack(sort=False)
     fits = _by_fit(trials).set_index(CELL)
     for statistic, title in (("l2", "L²"), ("x2", "X²")):
-        tests = fits.assign(ratio=fits[statistic] / fits["df"], rejects=stats.chi2.sf(fits[statistic], fits["df"]) < 0.05)
+        tests = fits.assign(
+            ratio=fits[statistic] / fits["df"], rejects=stats.chi2.sf(fits[statistic], fits["df"]) < 0.05
+        )
         means = tests.groupby(CELL)[["ratio", "rejects"]].mean()
         table[title] = means["ratio"].map("{:.2f}, ".format) + means["rejects"].map("{:.0%}".format)
     return table.droplevel("respondents").rename_axis(["Failure", "Fit"]).reset_index()

@@ -44,7 +44,7 @@ class Climber:
 
     run: Run
     values: Tensor
-    sample_size: int = FIRST_BATCH
+    sample_size: int
     likelihood: Likelihood | None = None
     unit_information: Arrow | None = None
     expansion: Quadratic | None = None
@@ -161,7 +161,8 @@ def ascend(run: Run, starts: Tensor, bayesian: bool) -> tuple[Exact, Marginal, b
     """
     layout = run.program.layout
     dimension, least = layout.shared.free_size, _ROWS_PER_PARAMETER * layout.free_size
-    climbers = [Climber(run, start, max(FIRST_BATCH, _ROWS_PER_PARAMETER * dimension)) for start in starts]
+    sample_size = max(run.program.information_rows, _ROWS_PER_PARAMETER * dimension)
+    climbers = [Climber(run, start, sample_size) for start in starts]
     # The first batch has to find the peak. A later one only corrects the one before, whose own noise is
     # worth a decrement of about three for each dimension.
     size, tolerance = max(run.options.batch_size or FIRST_BATCH, least), dimension / 4
@@ -209,7 +210,7 @@ def settle(exact: Exact, values: Tensor, bayesian: bool, known: Quadratic | None
         return marginal
 
     # The samples must be worth taking twice over, and large against the number of parameters.
-    size = max(size, 2 * FIRST_BATCH, _ROWS_PER_PARAMETER * objective.layout.free_size)
+    size = max(size, 2 * run.program.information_rows, _ROWS_PER_PARAMETER * objective.layout.free_size)
     while 4 * size < len(exact.rows) and (sample := exact.sample(size)) is not exact.rows:
         halves = [exact.information(centre, rows) for rows in (sample, exact.sample(size))]
         first, second = (covariance_root(objective.precision(with_information(h))).norm(dim=1).log() for h in halves)

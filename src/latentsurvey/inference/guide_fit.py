@@ -79,6 +79,7 @@ class Fitted:
         return layout, Gaussian(free.mean(0), square_root(torch.atleast_2d(free.T.cov())))
 
     def joint_log_likelihood(self, values: Tensor) -> Tensor:
+        """Of many draws of all values, for a sampler or for importance weights."""
         single = self.exact.cost > CHEAP and self.exact.rows.total <= _SINGLE_PRECISION_RESPONDENTS
         return self.exact(values.float() if single else values) + self.marginal.reweighting(values)
 

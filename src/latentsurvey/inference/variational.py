@@ -35,7 +35,7 @@ def _pareto_k(run: Run, fitted: Fitted) -> dict[str, float]:
     noise = normal((400, layout.free_size), run.generator, guide.mean)
     shared, log_det = layout.shared.constrain(guide.at(noise[:, : len(guide.mean)]))
     values = marginal.complete(shared, noise[:, len(guide.mean) :])
-    log_weights = fitted.exact(values) + layout.log_prior(values) + log_det + noise.square().sum(1) / 2
+    log_weights = fitted.joint_log_likelihood(values) + layout.log_prior(values) + log_det + noise.square().sum(1) / 2
     if isinstance(marginal, Laplace):
         log_weights += marginal.variance(shared).log().sum(1) / 2
     return {"pareto_k": pareto_k(finite_or_lowest(log_weights))}

@@ -54,6 +54,8 @@ class Program(ABC):
     quantities: list[Quantity]
     # What a user can change when the model is not identified.
     ways_to_identify: str
+    # The first sample from which the information is estimated. It grows wherever it proves too small.
+    information_rows = 8192
 
     def __init__(self, nonresponse: Nonresponse, tally: Tally, declared: Declarations) -> None:
         self.nonresponse, self.tally, self.declared = nonresponse, tally, declared

@@ -1,5 +1,6 @@
 """The latent states that a likelihood sums over."""
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -48,7 +49,7 @@ class States:
 def monomials(points: Tensor, degree: int) -> Iterator[Tensor]:
     for order in range(1, degree + 1):
         for factors in itertools.combinations_with_replacement(points, order):
-            yield torch.stack(factors).prod(0)
+            yield functools.reduce(torch.mul, factors)
 
 
 class Space(ABC):
@@ -106,11 +107,13 @@ class Grid(_Shared):
 
     def contrasts(self, posterior: Tensor, points: Tensor, items: int) -> Iterator[Tensor]:
         # The more items, the narrower a posterior, and the nearer the scores are to linear across it.
-        exact = posterior.dtype == torch.float64 or items < 10
         if self.traits == 1:
+            exact = posterior.dtype == torch.float64 or items < 10
             return polynomial_contrasts(posterior, points[0], 10 if exact else 4 if items < 100 else 2)
         centred = points - (points * posterior).sum(1, keepdim=True)
-        return projected_contrasts(posterior, monomials(centred, 5 if exact else 2), random=not exact)
+        if posterior.dtype == torch.float64:
+            return projected_contrasts(posterior, monomials(centred, 5), random=False)
+        return projected_contrasts(posterior, monomials(centred, 3 if items < 10 else 2), random=True)
 
 
 class Classes(_Shared):

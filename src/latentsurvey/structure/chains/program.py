@@ -56,6 +56,8 @@ class ChainProgram(TabularProgram):
         self.wave, self.waves, self.ratios = wave, wave.dynamics.waves, ratios
         super().__init__(nonresponse, wave.tally, wave.declared)
         self.layout, self.groups = wave.layout, wave.groups
+        # Each respondent has many interviews.
+        self.information_rows = max(2048, 2 * self.information_rows // len(self.waves))
         terms = [term for term, _ in wave.measurement.terms(self.layout)]
         measurement = Mixture(terms, Classes(len(wave.classes), None, self.device), wave.log_units, self.room)
         self._paths = Paths(wave.dynamics, measurement, self.room)
