@@ -147,6 +147,10 @@ def test_intervals_cover_the_size():
 def test_lists_without_overlap_are_flagged():
     fit = ls.CaptureRecapture("A..B").fit(TWO.assign(n=[0, 20, 10]), counts="n", method="mle")
     assert any("overlap too little" in note for note in fit.notes)
+    # The priors keep a posterior finite, so its size does not show the fault.
+    for both, flagged in ((0, True), (5, False)):
+        fit = ls.CaptureRecapture("A..B").fit(TWO.assign(n=[both, 20, 10]), counts="n")
+        assert any("only a lower limit" in note for note in fit.notes) == flagged
 
 
 def test_the_posterior_of_two_lists_equals_its_integral():

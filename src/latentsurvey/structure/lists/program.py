@@ -201,5 +201,8 @@ class ListProgram(ClassProgram):
             "Nearly everybody is estimated to be on no list. The lists overlap too little to bound the size.": (
                 missed > _UNBOUNDED * size
             ),
+            "Nobody is on more than one list, so the data gives only a lower limit. The rest comes from the priors.": (
+                not self.context.common.constraints and self.tally["answers"][..., 1].sum() <= seen.sum() * (1 + 1e-9)
+            ),
         }
         return [remark for remark, holds in remarks.items() if holds]
