@@ -151,7 +151,7 @@ def _survivors(climbers: list[Climber], batch: Data) -> list[Climber]:
         heights = [Marginal.of(c.run, c.expansion).shared.value for c in climbers if c.expansion]
         return [climbers[int(torch.stack(heights).argmax())]]
     log_probs = torch.stack([c.likelihood.log_prob(c.values, batch) for c in climbers if c.likelihood])
-    return [climbers[k] for k in rivals(log_probs, batch.counts, most=len(climbers), doubt=2.5)]
+    return [climbers[k] for k in rivals(log_probs, batch.counts, most=len(climbers))]
 
 
 def ascend(run: Run, starts: Tensor, bayesian: bool) -> tuple[Exact, Marginal, bool]:

@@ -42,9 +42,8 @@ def _limits(draws: Tensor) -> Tensor:
     ordered = np.sort(draws.T.contiguous().numpy(force=True), axis=1)
     ranks = np.array([0.025, 0.975]) * (len(draws) - 1)
     below = ranks.astype(int)
-    return torch.from_numpy(ordered[:, below] + (ranks - below) * (ordered[:, below + 1] - ordered[:, below])).T.to(
-        draws
-    )
+    limits = ordered[:, below] + (ranks - below) * (ordered[:, below + 1] - ordered[:, below])
+    return torch.from_numpy(limits).T.to(draws)
 
 
 def report_draws(run: Run, draws: Tensor) -> Tensor:

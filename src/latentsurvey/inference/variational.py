@@ -79,10 +79,8 @@ def _repaired(run: Run, fitted: Fitted) -> Sample | None:
         )
     if fitted.corrected is None:
         return None
-    cost, size = (
-        overhead(layout.shared) + fitted.corrected.levels * (50 + len(layout.shared) / 4),
-        layout.shared.free_size,
-    )
+    size = layout.shared.free_size
+    cost = overhead(layout.shared) + fitted.corrected.levels * (50 + len(layout.shared) / 4)
     # The worst of many coordinates is rough by chance, and sampling them all adds noise of its own.
     rough = approximation.roughness > (ROUGH if size <= 100 else 1.3 * ROUGH) or not approximation.converged
     if rough and size <= _SAMPLED_PARAMETERS and cost * REPAIR_GRADIENTS < REPAIR_BUDGET:

@@ -60,3 +60,15 @@ def balanced_draws(pairs: int, generator: torch.Generator, like: Tensor, whiten:
     else:
         draws = draws / draws.norm(dim=0)
     return math.sqrt(pairs) * torch.stack([draws, -draws], 1).flatten(0, 1)
+
+
+def correlation_matrix(entries: Tensor) -> Tensor:
+    """The matrices whose entries below the diagonal, row by row, are `entries` (..., pairs)."""
+    size = round((1 + math.sqrt(1 + 8 * entries.shape[-1])) / 2)
+    rows, columns = torch.tril_indices(size, size, -1, device=entries.device)
+    lower = (
+        entries.new_zeros(*entries.shape[:-1], size * size)
+        .index_copy(-1, rows * size + columns, entries)
+        .unflatten(-1, (size, size))
+    )
+    return lower + lower.mT + torch.eye(size, dtype=entries.dtype, device=entries.device)

@@ -36,8 +36,8 @@ from latentsurvey.results.fit import Fit
 from latentsurvey.results.fitting import fit
 from latentsurvey.results.problem import Problem
 from latentsurvey.settings import split_settings
-from latentsurvey.structure import context
 from latentsurvey.structure.context import Common, Context
+from latentsurvey.structure.tally import tally
 
 
 def _as_dict(values: Any) -> Any:
@@ -193,7 +193,7 @@ class Model(Specification, Generic[R]):
         return Common(items, self.priors, self.groups, frozenset(separate), self.covariates, constraints)
 
     def tally(self, coding: Coding, data: Data) -> Tally:
-        return context.tally(coding, self.common(), data, self.counts_answers)
+        return tally(coding, self.common(), data, self.counts_answers)
 
     def program(self, nonresponse: Nonresponse, tally: Tally, device: torch.device) -> Program:
         return self.build(Context(nonresponse, self.common(), tally, device))

@@ -26,12 +26,12 @@ from latentsurvey.results.fit import Fit
 from latentsurvey.results.panel_fit import PanelFit, PanelSpecification
 from latentsurvey.results.problem import split_covariates
 from latentsurvey.settings import Settings
-from latentsurvey.structure import context
 from latentsurvey.structure.chains.flows import observed_pairs
 from latentsurvey.structure.chains.program import ChainProgram, WaveProgram
 from latentsurvey.structure.chains.transitions import Movement
 from latentsurvey.structure.chains.waves import Interviews, Waves
 from latentsurvey.structure.context import Common, Context
+from latentsurvey.structure.tally import tally
 
 
 class Ratio(Settings):
@@ -216,7 +216,7 @@ class LatentMarkov(ClassModel[PanelFit], PanelSpecification):
     def tally(self, coding: Coding, data: Data) -> Tally:
         waves, common = self._interview(coding)
         common = replace(common, covariates=[*self.covariates, *self._moving()])
-        found = context.tally(waves.coding, common, Interviews(waves, data), count_answers=True)
+        found = tally(waves.coding, common, Interviews(waves, data), count_answers=True)
         pairs = observed_pairs(waves, Groups(coding, self.groups), data)
         return {**found, **pairs, "respondents": found["respondents"] / len(waves)}
 

@@ -20,7 +20,7 @@ from latentsurvey.models.latent_class import ClassLabels, as_items
 from latentsurvey.results.fit import Fit
 from latentsurvey.results.path_fit import PathFit
 from latentsurvey.settings import Settings
-from latentsurvey.structure.classes.program import meaning
+from latentsurvey.structure.classes.meanings import meaning
 from latentsurvey.structure.context import Context
 from latentsurvey.structure.paths.labels import LatentVariable
 from latentsurvey.structure.paths.program import PathProgram

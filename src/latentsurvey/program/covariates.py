@@ -54,6 +54,10 @@ class Groups:
     def of(self, rows: Rows) -> Tensor:
         return rows.factors.new_zeros(len(rows)) if self._row is None else rows.factors[self._row]
 
+    def pick(self, by_group: Tensor, rows: Rows | None) -> Tensor:
+        """Each row's entry along the last axis. One group's broadcasts, and without rows every group's is kept."""
+        return by_group if rows is None or len(self) == 1 else by_group.index_select(-1, self.of(rows))
+
 
 class Covariates:
     """The design matrix of some terms, with every column at mean 0 and SD 1 in the fitted data.

@@ -46,13 +46,9 @@ class _FoldedSimplexes(_Folded, Simplexes):
 
 def folded(layout: Layout) -> Layout:
     def fold(site: Site) -> Site:
-        return (
-            _FoldedSimplexes(site)
-            if isinstance(site, Simplexes)
-            else _FoldedScales(site)
-            if isinstance(site, Scales)
-            else site
-        )
+        if isinstance(site, Simplexes):
+            return _FoldedSimplexes(site)
+        return _FoldedScales(site) if isinstance(site, Scales) else site
 
     return layout.with_sites([fold(site) for site in layout.sites])
 

@@ -166,9 +166,8 @@ class Mixture(Likelihood):
         for moment, own, coarse in zip(moments, entries, rounded, strict=True):
             # Every row shares the table's rounding, so it adds up instead of averaging out. Undo it.
             total += (moment * (own.detach() - coarse)).sum((1, 2))
-        if (
-            linked := torch.stack([(moment * own).sum() for moment, own in zip(moments, entries, strict=True)])
-        ).requires_grad:
+        linked = torch.stack([(moment * own).sum() for moment, own in zip(moments, entries, strict=True)])
+        if linked.requires_grad:
             slope += torch.autograd.grad(linked.sum(), values)[0]
         return total, slope
 

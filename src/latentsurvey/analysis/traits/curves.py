@@ -9,7 +9,8 @@ from torch import Tensor
 from latentsurvey.data.rows import Rows
 from latentsurvey.items.predictor import PredictorTerm
 from latentsurvey.program.mixture import Mixture
-from latentsurvey.structure.traits.program import Measure, TraitProgram
+from latentsurvey.structure.traits.measure import Measure
+from latentsurvey.structure.traits.program import TraitProgram
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from latentsurvey.analysis.traits.intervals import describe
 from latentsurvey.errors import InputError
 from latentsurvey.inference.run import Outcome
 from latentsurvey.program.names import Name
-from latentsurvey.structure.traits.program import Measure, TraitProgram
+from latentsurvey.structure.traits.measure import Measure
+from latentsurvey.structure.traits.program import TraitProgram
 
 
 class InterviewerReport(NamedTuple):

@@ -52,5 +52,5 @@ def search(wave: ClassProgram, paths: Paths, rows: Rows, count: int | None, gene
         best = (log_probs @ sample.counts).argsort(descending=True, stable=True)[:keep]
         values, log_probs = values[best], log_probs[best]
     at_best = int(same_peak(log_probs[0], log_probs, sample.counts).sum())
-    kept = rivals(log_probs, sample.counts, most=3, doubt=2.5)
+    kept = rivals(log_probs, sample.counts, most=3)
     return Starts(values[kept], {"starts": count, "starts_at_best": at_best})

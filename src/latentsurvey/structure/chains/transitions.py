@@ -127,8 +127,7 @@ class Dynamics:
         entry = interviews[:size]
 
         def of_rows(places: Tensor) -> Tensor:
-            found = values.index_select(-1, places.flatten()).unflatten(-1, places.shape)
-            return found if len(groups) == 1 else found.index_select(-1, groups.of(entry))
+            return groups.pick(values.index_select(-1, places.flatten()).unflatten(-1, places.shape), entry)
 
         initial, moves = of_rows(self.first.shares), of_rows(self.probabilities)
         if len(self.first.covariates):

@@ -40,9 +40,7 @@ class MembershipTerm(Term):
         return 0 if len(self.covariates) else len(self.groups)
 
     def inputs(self, rows: Rows | None) -> list[Input]:
-        shares = (
-            self.shares if rows is None or len(self.groups) == 1 else self.shares.index_select(1, self.groups.of(rows))
-        )
+        shares = self.groups.pick(self.shares, rows)
         if rows is None or not len(self.covariates):
             return [Input.of(shares[None, :, None])]
         return [

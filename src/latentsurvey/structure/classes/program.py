@@ -9,10 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.data.coding import ItemCoding
 from latentsurvey.data.labels import Label, label
 from latentsurvey.data.rows import Data, Rows
-from latentsurvey.errors import InputError
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.names import Name
@@ -23,6 +21,7 @@ from latentsurvey.structure.classes.averages import Averages, over_rows
 from latentsurvey.structure.classes.dependence import excluded_cell
 from latentsurvey.structure.classes.labels import Relabelling
 from latentsurvey.structure.classes.loglinear import log_tables
+from latentsurvey.structure.classes.meanings import meanings_of
 from latentsurvey.structure.classes.measurement import Errors, Indicator, Measurement
 from latentsurvey.structure.classes.membership import Membership
 from latentsurvey.structure.classes.starts import Search, most_promising
@@ -32,29 +31,6 @@ from latentsurvey.structure.tabular import TabularProgram
 
 # Fine enough for any loading that means something.
 _SCORING_SPACING = 0.2
-
-
-def meaning(item: ItemCoding, classes: Sequence[Label]) -> list[int]:
-    """The category that each named class stands for. An ordered or continuous item may have none."""
-    found = [category for name in classes if (category := item.position(name)) is not None]
-    if len(set(found)) == len(classes):
-        return found
-    if item.scale in ("nominal", "binary"):
-        raise InputError(
-            f"The classes {list(classes)} must each be an answer to {item.name!r}, whose answers are {item.labels}. "
-            "Recode the item, list its `categories`, or give `classes` as a number. If it is no indicator, it may "
-            "belong in `groups` or `covariates`."
-        )
-    return []
-
-
-def meanings_of(context: Context, classes: Sequence[Label]) -> dict[int, list[int]]:
-    """For each categorical question, the category that each named class stands for."""
-    items = context.nonresponse.observed.items
-    meanings = {place: found for place, item in enumerate(items) if (found := meaning(item, classes))}
-    if not meanings:
-        raise InputError(f"No item has the answers {list(classes)}. Give `classes` as a number.")
-    return meanings
 
 
 class ClassProgram(TabularProgram):
@@ -292,17 +268,17 @@ class ClassProgram(TabularProgram):
                 draws = relabel(draws, relabelling, relabelling.best(-(distances**2)))
                 sizes = self.sizes(self.layout.consistent(draws.mean(0)), group)
                 draws = relabel(draws, relabelling, relabelling.ranking(sizes))
-        for own in blocks(
-            self.indicators,
-            lambda own: own.unit.group if len(self.context.common.separate) == len(self.coding.items) else None,
-        ):
-            places = self.layout.positions(
-                dict.fromkeys(name for indicator in own if indicator.asked for name in indicator.loading)
-            )
+        return self._with_positive_loadings(draws)
+
+    def _with_positive_loadings(self, draws: Tensor) -> Tensor:
+        """The trait within classes has no direction, and each group has its own if it shares no item."""
+        apart = len(self.context.common.separate) == len(self.coding.items)
+        for indicators in blocks(self.indicators, lambda own: own.unit.group if apart else None):
+            names = dict.fromkeys(name for own in indicators if own.asked for name in own.loading)
+            places = self.layout.positions(names)
             if len(places) and self.layout.sampled[places].all():
-                draws = draws.index_copy(
-                    1, places, draws[:, places] * torch.where(draws[:, places].sum(1, keepdim=True) < 0, -1, 1)
-                )
+                signs = torch.where(draws[:, places].sum(1, keepdim=True) < 0, -1, 1)
+                draws = draws.index_copy(1, places, draws[:, places] * signs)
         return draws
 
     @property

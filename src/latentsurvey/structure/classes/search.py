@@ -99,7 +99,7 @@ def search(
         solutions, log_probs = (torch.cat(part) for part in zip(*results, strict=True))
         if keep:
             solutions = solutions[(log_probs @ sample.counts).argsort(descending=True, stable=True)[:keep]]
-    kept = rivals(log_probs, sample.counts, most=4, doubt=2.5)
+    kept = rivals(log_probs, sample.counts, most=4)
     at_best, totals = same_peak(log_probs[kept[0]], log_probs, sample.counts), log_probs @ sample.counts
     metrics: dict[str, float] = {"starts": count, "starts_at_best": int(at_best.sum())}
     if not at_best.all():

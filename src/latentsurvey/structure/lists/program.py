@@ -114,13 +114,11 @@ class ListProgram(ClassProgram):
     def _dispersion(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """For each group: the mean weight of a record, and the shape of the gamma that spreads the missed count."""
         rows = self.typical[0]
-        missed = self._members_with(values[None, : len(self.layout.shared)], rows, torch.zeros_like(rows.codes[:, 0]))[
-            0
-        ]
+        unseen = torch.zeros_like(rows.codes[:, 0])
+        (missed,) = self._members_with(values[None, : len(self.layout.shared)], rows, unseen)
         squares = self.averages.by_group(missed**2 / rows.counts.clamp_min(1e-300), rows)
-        return missed.new_tensor(1 / self.weight_scale), self.averages.by_group(missed, rows) ** 2 / squares.clamp_min(
-            1e-300
-        )
+        shape = self.averages.by_group(missed, rows) ** 2 / squares.clamp_min(1e-300)
+        return missed.new_tensor(1 / self.weight_scale), shape
 
     def _certain(self, like: Tensor) -> Tensor:
         """The members seen beyond doubt, in the whole population and then in each group."""

@@ -26,6 +26,6 @@ def search(
             cells = network.normalised(cells * slopes + 0.02)
         cells = cells[totals.argsort(descending=True, stable=True)[:keep]]
     log_probs = likelihood.log_prob(cells, sample)
-    kept = rivals(log_probs, sample.counts, most=4, doubt=2.5)
+    kept = rivals(log_probs, sample.counts, most=4)
     at_best = same_peak(log_probs[kept[0]], log_probs, sample.counts)
     return cells[kept], {"starts": count, "starts_at_best": int(at_best.sum())}

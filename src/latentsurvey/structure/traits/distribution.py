@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import Rows
+from latentsurvey.kernels.linalg import correlation_matrix
+from latentsurvey.kernels.mixture import one_hot
 from latentsurvey.program.covariates import Covariates, Groups
 from latentsurvey.program.layout import Layout
 from latentsurvey.program.names import Name
-from latentsurvey.program.sites import Parameter, correlation_matrix
+from latentsurvey.program.sites import Parameter
 from latentsurvey.program.terms import Input, Term
 from latentsurvey.structure.context import Context
 
@@ -51,10 +53,7 @@ class TraitTerm(Term):
 
     def inputs(self, rows: Rows | None) -> list[Input]:
         def by_group(places: Tensor) -> Input:
-            whole = rows is None or len(self.groups) == 1
-            return Input.of(
-                (places if whole or rows is None else places.index_select(1, self.groups.of(rows)))[:, None, None]
-            )
+            return Input.of(self.groups.pick(places, rows)[:, None, None])
 
         inputs = [by_group(places) for places in (self.means, self.sds) if places.numel()]
         if rows is not None and len(self.covariates):
@@ -89,7 +88,7 @@ class TraitTerm(Term):
         return log_ratio
 
     def write_features(self, rows: Rows, out: Tensor) -> None:
-        out.copy_(self.groups.of(rows) == torch.arange(len(self.groups), device=out.device)[:, None])
+        one_hot(self.groups.of(rows)[None], out)
 
     def describe(self, values: Tensor, rows: Rows) -> Tensor:
         mean, root = self.moments(values, rows)
@@ -102,9 +101,8 @@ class TraitTerm(Term):
         if len(self.correlations):
             root = torch.linalg.cholesky_ex(correlation_matrix(values[..., self.correlations])).L
         spread = values.new_ones(shape) if sd is None else sd.flatten(-3).expand(shape)
-        return values.new_zeros(shape) if mean is None else mean.flatten(-3).expand(shape), spread.unsqueeze(-2) * root[
-            ..., None
-        ]
+        centre = values.new_zeros(shape) if mean is None else mean.flatten(-3).expand(shape)
+        return centre, spread.unsqueeze(-2) * root[..., None]
 
 
 def _quadratic(pairs: Sequence[Name], size: int) -> Callable[[Layout], Callable[[Tensor], Tensor]]:

@@ -1,7 +1,6 @@
 """Normal traits, measured by items of any families."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,52 +9,21 @@ from torch import Tensor
 from latentsurvey.data.rows import CPU, Data, Rows
 from latentsurvey.errors import InputError
 from latentsurvey.items.predictor import PredictorTerm
+from latentsurvey.kernels.linalg import correlation_matrix
 from latentsurvey.program.declarations import Declarations
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.names import Name
 from latentsurvey.program.nonresponse import item_rows
 from latentsurvey.program.program import Program, Starts
-from latentsurvey.program.sites import Parameter, correlation_matrix
+from latentsurvey.program.sites import Parameter
 from latentsurvey.structure.context import Context, Unit, blocks, stacked
+from latentsurvey.structure.traits.direction import Direction
 from latentsurvey.structure.traits.distribution import Distribution
 from latentsurvey.structure.traits.loadings import one_factor_loadings
+from latentsurvey.structure.traits.measure import Measure
 from latentsurvey.structure.traits.spaces import Integrator
 from latentsurvey.structure.traits.turning import can_turn
-
-
-@dataclass(frozen=True)
-class Measure:
-    """A unit, the traits that it measures, and its parameters: `slopes` by slope category and then by trait."""
-
-    unit: Unit
-    traits: tuple[int, ...]
-    slopes: list[Name]
-    own: list[Name]
-
-    def slopes_on(self, trait: int) -> list[Name]:
-        return self.slopes[self.traits.index(trait) :: len(self.traits)]
-
-
-@dataclass(frozen=True)
-class _Direction:
-    """What settles the sign of a trait.
-
-    Attributes
-    ----------
-    odd : the positions of all that changes sign with it, or None where a constraint has already settled it.
-    slopes : the positions of its items' discriminations. `voters` are those of ordered questions.
-    """
-
-    odd: Tensor | None
-    slopes: Tensor
-    voters: Tensor
-    anchor: int | None
-    first: Name
-
-    def majority(self, values: Tensor) -> bool:
-        """Whether enough items point one way to set the direction, which the first one does otherwise."""
-        return bool(values[self.voters].sign().sum().abs() > max(1, 0.1 * len(self.voters)))
 
 
 class TraitProgram(Program):
@@ -96,7 +64,7 @@ class TraitProgram(Program):
         self._integrator = Integrator(
             len(traits), self.terms, self.distribution, reach, factors, self.log_units, self.room
         )
-        self._directions = [self._direction(trait, odd) for trait, odd in enumerate(distribution.odd)]
+        self._directions = [Direction(self, trait, self.measured, odd) for trait, odd in enumerate(distribution.odd)]
         self.publish(context.quantities(), {})
 
     def _declare(self, unit: Unit, declared: Declarations, traits: Mapping[str, Sequence[str]]) -> Measure:
@@ -144,26 +112,6 @@ class TraitProgram(Program):
         knots = torch.tensor(units[0].spec.knots(units[0].item), dtype=torch.float64, device=self.device)
         source, shifts = self.context.source(units), self.context.shifts(layout, units)
         return PredictorTerm(units[0].spec, source, knots, own, block[0].traits, slopes, own[:0], shifts)
-
-    def _direction(self, trait: int, others: Sequence[Name]) -> _Direction:
-        layout, measures = self.layout, [m for m in self.measured if trait in m.traits]
-        slopes = [name for m in measures for name in m.slopes_on(trait)]
-        odd = {*slopes, *others}
-        places = {layout.position(name) for name in odd}
-        tied = any(layout.position(name) in places for name in self.declared.parameters if name not in odd)
-        fixed = any(self.declared.fixed.get(layout.names[place]) for place in places)
-        voters = [
-            m.slopes_on(trait)[0] for m in measures if m.unit.spec.scale != "nominal" and m.unit.place < self.measures
-        ]
-        anchor = next((layout.position(name) for name in slopes if self.declared.parameters[name].anchor), None)
-        flipped = None if tied or fixed else torch.tensor(sorted(places), device=self.device)
-        return _Direction(
-            flipped,
-            layout.positions(slopes),
-            layout.positions(voters),
-            anchor,
-            (voters or measures[0].slopes_on(trait)[-1:])[0],
-        )
 
     def likelihood(self, values: Tensor, rows: Data, current: Likelihood | None = None) -> Mixture:
         return self._integrator.fitting(values, rows, current)
@@ -263,18 +211,7 @@ class TraitProgram(Program):
     def align(self, draws: Tensor, reference: Tensor) -> Tensor:
         aligned = draws.clone()
         for direction in self._directions:
-            if direction.odd is None:
-                continue
-            if direction.anchor is not None:
-                agreement = draws[:, direction.anchor]
-            else:
-                upward = (
-                    reference[direction.voters].sign().sum()
-                    if direction.majority(reference)
-                    else reference[self.layout.position(direction.first)]
-                )
-                agreement = draws[:, direction.slopes] @ reference[direction.slopes] * upward
-            aligned[:, direction.odd] *= torch.where(agreement < 0, -1, 1)[:, None]
+            direction.reflect_(aligned, reference)
         return draws if aligned.equal(draws) else self.layout.consistent(aligned)
 
     def describe_states(self, posterior: Tensor, points: Tensor) -> dict[str, Any]:
@@ -290,16 +227,5 @@ class TraitProgram(Program):
             markers = ", ".join(dict.fromkeys(str(name.part("item")) for name in held))
             return [*notes, f"The rotation is {self.rotation}. Intervals take the fixed slopes of {markers} as known."]
         for label, direction in zip(self._labels, self._directions, strict=True):
-            if direction.anchor is None and direction.odd is not None:
-                scale, upward = label or "the scale", int((values[direction.voters] > 0).sum())
-                if direction.majority(values):
-                    notes.append(
-                        f"No anchor was given, so {scale} points the way of most items "
-                        f"({upward} of {len(direction.voters)})."
-                    )
-                else:
-                    notes.append(
-                        f"No anchor was given and no majority of ordered items points one way, "
-                        f"so {direction.first.part('item')} sets the direction of {scale}."
-                    )
+            notes += direction.notes(values, label or "the scale")
         return notes

@@ -1,7 +1,8 @@
 """How a trait model's latent variables are summed out, by their number and by how sharp the items are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -34,14 +35,8 @@ class Integrator:
         log_units: Tensor,
         room: Room,
     ) -> None:
-        self._traits, self._terms, self._distribution, self._reach, self._factors = (
-            traits,
-            terms,
-            distribution,
-            reach,
-            factors,
-        )
-        self._log_units, self._room = log_units, room
+        self._traits, self._terms, self._distribution = traits, terms, distribution
+        self._reach, self._factors, self._log_units, self._room = reach, factors, log_units, room
         self._meeting: dict[tuple[bool, ...], tuple[PredictorTerm, ...]] = {}
 
     def _items(self, rows: Data) -> tuple[PredictorTerm, ...]:
@@ -102,32 +97,20 @@ class Integrator:
 
         steepest, categorical, continuous = self._information(values)
         hardest = values[torch.stack([steepest.argmax(), (categorical + continuous).argmax()]).unique()]
+        spaced: Callable[[float], Space]
         if self._traits == 1 and (isinstance(space, Conditioned) or continuous.max() > _NARROW**-2):
             gaussian = [*filter(None, [self._distribution]), *(term for term in items if term.source.continuous)]
-            start = space.spacing if isinstance(space, Conditioned) else 1.0
-            found = nodes.confirmed(
-                lambda step: self._mixture(items, Conditioned(gaussian, step, values.device)),
-                hardest,
-                rows,
-                start,
-                0.02,
-            )
-            same = isinstance(space, Conditioned)
+            spaced, finest = partial(Conditioned, gaussian, device=values.device), 0.02
+            same, start = (True, space.spacing) if isinstance(space, Conditioned) else (False, 1.0)
         else:
-            same = isinstance(space, Grid) and space.reach >= reach
-            start, reach = (
-                (space.spacing, max(reach, space.reach)) if isinstance(space, Grid) else (nodes.COARSEST, reach)
-            )
-            found = nodes.confirmed(
-                lambda step: self._mixture(items, Grid(self._traits, step, reach, values.device)),
-                hardest,
-                rows,
-                start,
-                _FINEST[self._traits],
-            )
-        return (
-            kept if kept and same and found.space.size == kept.space.size and found.accurate == kept.accurate else found
-        )
+            same, start = False, nodes.COARSEST
+            if isinstance(space, Grid):
+                same, start, reach = space.reach >= reach, space.spacing, max(reach, space.reach)
+            spaced, finest = partial(Grid, self._traits, reach=reach, device=values.device), _FINEST[self._traits]
+        found = nodes.confirmed(lambda step: self._mixture(items, spaced(step)), hardest, rows, start, finest)
+        if kept and same and found.space.size == kept.space.size and found.accurate == kept.accurate:
+            return kept
+        return found
 
     def scoring(self, values: Tensor, rows: Data) -> Mixture:
         reach = self._spread(values, None) + 2

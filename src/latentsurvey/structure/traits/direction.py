@@ -1,0 +1,62 @@
+"""Which way a trait points, which the likelihood leaves open."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from latentsurvey.program.names import Name
+from latentsurvey.program.program import Program
+from latentsurvey.structure.traits.measure import Measure
+
+
+class Direction:
+    """An anchor settles it, or else the majority of the ordered questions, or else the first of them.
+
+    Attributes
+    ----------
+    slopes : the positions of the trait's discriminations.
+    """
+
+    def __init__(self, program: Program, trait: int, measured: Sequence[Measure], others: Sequence[Name]) -> None:
+        """`others` are the parameters besides the slopes that change sign with the trait."""
+        layout, declared, measures = program.layout, program.declared, [m for m in measured if trait in m.traits]
+        slopes = [name for m in measures for name in m.slopes_on(trait)]
+        ordered = [m for m in measures if m.unit.spec.scale != "nominal" and m.unit.place < program.measures]
+        voters = [m.slopes_on(trait)[0] for m in ordered]
+        self.slopes, self._voters = layout.positions(slopes), layout.positions(voters)
+        self._anchor = next((layout.position(name) for name in slopes if declared.parameters[name].anchor), None)
+        first = voters[0] if voters else measures[0].slopes_on(trait)[-1]
+        self._first, self._first_item = layout.position(first), first.part("item")
+
+        odd = {*slopes, *others}
+        places = {layout.position(name) for name in odd}
+        tied = any(layout.position(name) in places for name in declared.parameters if name not in odd)
+        fixed = any(declared.fixed.get(layout.names[place]) for place in places)
+        # A constraint that a change of sign would break has settled it already.
+        self._odd = None if tied or fixed else self.slopes.new_tensor(sorted(places))
+
+    def _has_majority(self, values: Tensor) -> bool:
+        return bool(values[self._voters].sign().sum().abs() > max(1, 0.1 * len(self._voters)))
+
+    def reflect_(self, draws: Tensor, reference: Tensor) -> None:
+        """Reverse the draws that point the wrong way. Without an anchor, each is first matched to `reference`."""
+        if self._odd is None:
+            return
+        if self._anchor is not None:
+            agreement = draws[:, self._anchor]
+        else:
+            upward = reference[self._voters].sign().sum() if self._has_majority(reference) else reference[self._first]
+            agreement = draws[:, self.slopes] @ reference[self.slopes] * upward
+        draws[:, self._odd] *= torch.where(agreement < 0, -1, 1)[:, None]
+
+    def notes(self, values: Tensor, scale: str) -> list[str]:
+        if self._anchor is not None or self._odd is None:
+            return []
+        if self._has_majority(values):
+            upward = int((values[self._voters] > 0).sum())
+            return [f"No anchor was given, so {scale} points the way of most items ({upward} of {len(self._voters)})."]
+        return [
+            "No anchor was given and no majority of ordered items points one way, "
+            f"so {self._first_item} sets the direction of {scale}."
+        ]
