@@ -146,7 +146,8 @@ def train(run: Run, start: Tensor) -> Trained:
     steps = trainer.per_epoch * math.ceil(_WINDOW / trainer.per_epoch)
     # Refinement needs only a start in the right basin.
     final_rate, tolerance = (FIRST_RATE / 2, 3.0) if run.options.refine else (FIRST_RATE / 6, 0.2)
-    rate, converged = FIRST_RATE, False
+    # What the last cut of the rate gained. The steps' noise still costs about that much.
+    rate, just_cut, jitter, converged = FIRST_RATE, False, 0.0, False
     elbo, averages = trainer.window(adam, rate, steps)
     for _ in range(_MAX_WINDOWS):
         earlier_elbo, earlier = elbo, averages
@@ -158,8 +159,11 @@ def train(run: Run, start: Tensor) -> Trained:
         if rate <= final_rate and moved.square().mean() < allowed and rescaled.square().mean() < (tolerance / 2) ** 2:
             converged = True
             break
-        if elbo < earlier_elbo + 0.02 * len(moved):
-            rate /= 2
+        gain = elbo - earlier_elbo
+        jitter = gain if just_cut else jitter
+        if just_cut := gain < max(0.02 * len(moved), jitter / 4):
+            # An encoder goes on learning at each rate, and would be left behind by deep cuts.
+            rate /= 4 if jitter > len(moved) and not trainer.encoder_weights else 2
     for parameter, average in zip(adam.parameters, averages, strict=True):
         parameter.detach().copy_(average)
     return Trained(trainer.gaussian, trainer.local if isinstance(trainer.local, Encoder) else None, elbo, converged)
