@@ -1,5 +1,6 @@
 """Every response family in plain NumPy, to simulate from and to judge by. Categories are 0, 1, …."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 from scipy import special, stats
 
 import latentsurvey as ls
+from latentsurvey.items import FAMILIES
 
 
 class Spec(NamedTuple):
@@ -15,14 +17,10 @@ class Spec(NamedTuple):
     traits: tuple[str, ...] = ()
 
 
-ITEMS = {
-    "binary": ls.Binary,
-    "guessing": lambda name, **more: ls.Binary(name, guessing=True, **more),
-    "ordinal": ls.Ordinal,
-    "partial-credit": ls.PartialCredit,
-    "nominal": ls.Nominal,
-    "continuous": ls.Continuous,
-}
+# Every registered family is in the tests that run over these.
+ITEMS = FAMILIES | {"guessing": partial(ls.Binary, guessing=True)}
+_BY_SCALE = {"binary": 2, "ordered": 4, "nominal": 3, "continuous": 0}
+SIZES = {name: _BY_SCALE[family("Q").scale] for name, family in ITEMS.items()}
 MIXED = {
     "b": Spec("binary", 2),
     "o": Spec("ordinal", 4),
@@ -89,6 +87,7 @@ def probabilities(p, item, spec, traits, shift=0):
     steps = [x - p[f"threshold[{item},{c}]"] for c in later]
     if spec.family == "ordinal":
         return -np.diff([1 + 0 * x, *special.expit(steps), 0 * x], axis=0)
+    assert spec.family == "partial-credit", f"Add the formula of the family {spec.family!r} here."
     return special.softmax(np.cumsum([0 * x, *steps], 0), 0)
 
 

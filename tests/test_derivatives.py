@@ -8,6 +8,7 @@ import torch
 import latentsurvey as ls
 from latentsurvey.data.options import DataOptions
 from latentsurvey.inference.options import FitOptions
+from latentsurvey.items import FAMILIES
 from latentsurvey.kernels.derivatives import pushforward, second_order
 from latentsurvey.results.problem import Problem
 
@@ -41,6 +42,9 @@ MODELS = {
     ),
     "heterogeneity": ls.LatentClass("a..e", classes=YES_NO, heterogeneity="per-item", link="probit"),
 }
+for name, family in FAMILIES.items():
+    items = [ls.Binary("a..d"), family({"binary": "e", "continuous": "y"}.get(family.scale, "p"), covariates="age")]
+    MODELS |= {f"{name} under a trait": ls.ItemResponse(items), f"{name} in classes": ls.LatentClass(items, classes=2)}
 
 
 @pytest.fixture(scope="module")

@@ -8,13 +8,14 @@ import pandas as pd
 import pytest
 import surveys
 import torch
-from families import MIXED, Spec, alike, estimates
+from families import ITEMS, MIXED, SIZES, Spec, alike, estimates
 from scipy import special
 
 import latentsurvey as ls
+from latentsurvey.items import FAMILIES
 from latentsurvey.results.respondents import respondents
 
-SIZES = {"binary": 2, "guessing": 2, "ordinal": 4, "partial-credit": 4, "nominal": 3, "continuous": 0}
+POLYTOMOUS = [ITEMS[name] for name, size in SIZES.items() if size > 2]
 
 
 @pytest.mark.parametrize("specs", [*(alike(*pair, 5) for pair in SIZES.items()), MIXED], ids=[*SIZES, "mixed"])
@@ -46,12 +47,18 @@ def test_the_probabilities_of_all_patterns_sum_to_one():
     torch.testing.assert_close(totals, torch.ones_like(totals), atol=1e-7, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "sign"), [(ls.Ordinal, 1), (ls.PartialCredit, 1), (ls.Nominal, -1)])
-def test_two_categories_make_a_binary_item(family, sign):
+@pytest.mark.parametrize(("name", "family"), FAMILIES.items())
+def test_a_family_is_public_and_comes_back_from_its_table(name, family):
+    assert getattr(ls, family.__name__) is family
+    assert ls.ItemResponse({"family": name, "columns": "Q"}).items == [family("Q")]
+
+
+@pytest.mark.parametrize("family", POLYTOMOUS)
+def test_two_categories_make_a_binary_item(family):
     data = surveys.with_gaps(surveys.trait_survey(surveys.QUIZ, 600), 0.1)
     binary, other = (ls.ItemResponse(own("Q1..Q5"), anchor="Q1").fit(data, method="mle") for own in (ls.Binary, family))
     expected = binary.summary()[["estimate", "sd"]].to_numpy(copy=True)
-    expected[5:, 0] *= sign
+    expected[5:, 0] *= -1 if family.scale == "nominal" else 1
     np.testing.assert_allclose(other.summary()[["estimate", "sd"]], expected, atol=2e-3)
     assert other.metrics["log_likelihood"] == pytest.approx(binary.metrics["log_likelihood"], abs=1e-3)
 
@@ -62,7 +69,7 @@ def test_the_posterior_recovers_a_mix_of_families():
 
 
 def test_the_library_simulates_each_family_as_numpy_does():
-    specs = MIXED | {"g": Spec("guessing", 2)}
+    specs = {name: Spec(name, size) for name, size in SIZES.items()}
     truth, data = families.survey(specs, 40_000)
     own = families.model(specs).simulate(truth, len(data))[list(specs)].astype(float)
     # The difference of two samples has a standard error of 0.007 SDs, in a mean and at most in a correlation.
@@ -96,7 +103,7 @@ class TestOrderedInput:
         with pytest.raises(ls.InputError, match=r"(?s)Q2.*9.*missing.*categories"):
             self.fit(self.DATA.assign(Q2=self.DATA["Q2"].mask(self.DATA.index < 20, 9)))
 
-    @pytest.mark.parametrize("family", [ls.Ordinal, ls.PartialCredit, ls.Nominal])
+    @pytest.mark.parametrize("family", POLYTOMOUS)
     def test_a_category_that_nobody_chose_is_named(self, family):
         data = self.DATA.assign(Q4=self.DATA["Q4"].replace(2, 3))
         fit = ls.ItemResponse([ls.Ordinal("Q1..Q3"), family("Q4", categories=[0, 1, 2, 3])]).fit(data)
