@@ -1,12 +1,17 @@
 """How good a side's answers are, in words for the table."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 import numpy as np
 
 from benchmarks import likelihood, panels
 from benchmarks.sides import Result
 from benchmarks.workloads import Data
 
-_EVALUATORS = {
+Evaluator = Callable[[Path, likelihood.Estimates], float]
+
+_EVALUATORS: dict[str, Evaluator] = {
     "item-response": likelihood.trait,
     "latent-class": likelihood.classes,
     "latent-markov": panels.log_likelihood,
@@ -17,13 +22,14 @@ def convergence(*results: Result) -> list[str]:
     return [] if all(result["metrics"]["converged"] for result in results) else ["**not converged**"]
 
 
-def log_likelihoods(data: Data, ours: Result, peer: Result | None) -> str:
-    evaluate = _EVALUATORS[data.model["kind"]]
-    own = evaluate(data.path, ours["estimates"])
-    if peer is None:
-        return f"log-likelihood {own:,.2f}"
-    other = evaluate(data.path, peer["estimates"])
-    return f"log-likelihood {own:,.2f} against {other:,.2f} ({own - other:+,.2f})"
+def against(own: float, other: float | None) -> str:
+    return f"log-likelihood {own:,.2f}" + ("" if other is None else f" against {other:,.2f} ({own - other:+,.2f})")
+
+
+def log_likelihoods(data: Data, ours: Result, peer: Result | None, evaluate: Evaluator | None = None) -> str:
+    """Both sides' estimates, judged by one function. By default it is that of the model's kind."""
+    evaluate = evaluate or _EVALUATORS[data.model["kind"]]
+    return against(evaluate(data.path, ours["estimates"]), evaluate(data.path, peer["estimates"]) if peer else None)
 
 
 def worst_gap(ours: Result, other: Result) -> str:

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks import accuracy
+from benchmarks import accuracy, likelihood
 from benchmarks.bench import Bench, SideError
-from benchmarks.measures import Peer, Workload
+from benchmarks.measures import Peer, Workload, our_fit
 from benchmarks.report import Row
 from benchmarks.workloads import Data
 
 COVARIATES = ["x1", "x2"]
+POLCA = Peer("polca, one start", "polca.fit", "polca")
 
 
 def _add_covariates(data: Data, seed: int) -> Path:
@@ -22,14 +23,9 @@ def _add_covariates(data: Data, seed: int) -> Path:
     """
     path, truth = data.path.with_name(f"{data.path.stem}-covariates.parquet"), data.truth()
     frame, random = pd.read_parquet(data.path), np.random.default_rng(seed)
-    labels = range(1, data.model["classes"] + 1)
-    joint = np.tile(np.log([truth[f"prevalence[{k}]"] for k in labels]), (len(frame), 1))
-    for item in frame:
-        codes = frame[item].fillna(0).to_numpy(int)
-        table = [[truth[f"response[{item},{c},{k}]"] for k in labels] for c in range(1, codes.max() + 1)]
-        joint += np.log([[1.0] * len(labels), *table])[codes]
+    joint = likelihood.class_joint(frame, truth)
     member = (joint + random.gumbel(size=joint.shape)).argmax(1)
-    means = random.normal(0, 0.5, (len(labels), len(COVARIATES)))
+    means = random.normal(0, 0.5, (joint.shape[1], len(COVARIATES)))
     frame[COVARIATES] = random.normal(means[member])
     frame.to_parquet(path, index=False)
     return path
@@ -39,13 +35,9 @@ def with_covariates(workload: Workload, bench: Bench) -> Row:
     plain = workload(bench)
     path, warm_up = (_add_covariates(replace(plain, path=own), bench.seed) for own in (plain.path, plain.warm_up))
     data = Data(f"{plain.label}, two covariates", plain.model | {"covariates": COVARIATES}, path, warm_up)
-    peer = Peer("polca, one start", "polca.fit", "polca")
-    ours = bench.run("ours.fit", model=data.model, path=path, warm_up=warm_up)
-    other, own = peer.run(bench, data, covariates=COVARIATES), ours["metrics"]["log_likelihood"]
-    notes = [*accuracy.convergence(ours), f"reported log-likelihood {own:,.2f}"]
-    if other:
-        notes[-1] += f" against {other['log_likelihood']:,.2f} ({own - other['log_likelihood']:+,.2f})"
-    return Row(data.label, ours["seconds"], peer.label, other["seconds"] if other else None, notes)
+    ours, other = our_fit(bench, data), POLCA.run(bench, data, covariates=COVARIATES)
+    reported = accuracy.against(ours["metrics"]["log_likelihood"], other["log_likelihood"] if other else None)
+    return POLCA.row(data.label, ours["seconds"], other, [*accuracy.convergence(ours), f"reported {reported}"])
 
 
 def bootstrap(bench: Bench, *, seconds: float) -> Row:

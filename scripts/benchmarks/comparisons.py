@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks import class_models, measures, traits
 from benchmarks.bench import Bench
+from benchmarks.class_models import POLCA
 from benchmarks.measures import Peer, against_nuts, against_peer, against_reader, against_smaller, against_textbook
 from benchmarks.panels import Panel
 from benchmarks.report import Cost, Row, SpeedUp
@@ -18,7 +19,6 @@ class Comparison(NamedTuple):
 
 
 THETA = Peer("theta-irt, estimates alone", "theta_irt.fit", "jax")
-POLCA = Peer("polca, one start", "polca.fit", "polca")
 HMMLEARN = Peer("hmmlearn, one start, estimates alone", "baum_welch.fit", "hmmlearn")
 
 BINARY_100K, BINARY_1M, BINARY_10M = (Simulated("binary", rows, 40) for rows in (10**5, 10**6, 10**7))

@@ -9,6 +9,7 @@ import pandas as pd
 Estimates = Mapping[str, float]
 
 NODES = np.linspace(-8, 8, 201)
+_PRIOR = -(NODES**2) / 2 - np.logaddexp.reduce(-(NODES**2) / 2)
 _CHUNK = 20_000
 
 
@@ -19,6 +20,11 @@ def _chunks(path: Path) -> Iterator[pd.DataFrame]:
 
 def _numbers(frame: pd.DataFrame | pd.Series) -> np.ndarray:
     return frame.to_numpy(dtype=np.float64, na_value=np.nan)
+
+
+def _codes(answers: pd.Series) -> np.ndarray:
+    """No answer is code 0, to which the tables give probability one."""
+    return np.nan_to_num(_numbers(answers)).astype(int)
 
 
 def _total(joint: np.ndarray) -> float:
@@ -36,29 +42,43 @@ def _rating(rows: pd.DataFrame, item: str, estimates: Estimates) -> np.ndarray:
 
 def trait(path: Path, estimates: Estimates) -> float:
     """Binary items and ratings of one normal trait. Interviewers' effects are held at their estimates."""
-    total, prior = 0.0, -(NODES**2) / 2 - np.logaddexp.reduce(-(NODES**2) / 2)
+    total = 0.0
     for rows in _chunks(path):
         items = [item for item in rows if f"threshold[{item}]" in estimates]
         logits = np.array([estimates[f"discrimination[{j}]"] * NODES - estimates[f"threshold[{j}]"] for j in items])
         answers = _numbers(rows[items])
-        joint = prior - (answers == 1) @ np.logaddexp(0, -logits) - (answers == 0) @ np.logaddexp(0, logits)
+        joint = _PRIOR - (answers == 1) @ np.logaddexp(0, -logits) - (answers == 0) @ np.logaddexp(0, logits)
         for item in rows.columns.difference([*items, "interviewer"]):
             joint += _rating(rows, item, estimates)
         total += _total(joint)
     return total
 
 
-def classes(path: Path, estimates: Estimates) -> float:
-    """Nominal items coded from 1, and classes numbered from 1."""
-    labels = range(1, 1 + sum(name.startswith("prevalence[") for name in estimates))
+def graded(path: Path, estimates: Estimates) -> float:
+    """Five-category items coded from 1, on one normal trait."""
     total = 0.0
     for rows in _chunks(path):
-        joint = np.tile(np.log([estimates[f"prevalence[{k}]"] for k in labels]), (len(rows), 1))
+        joint = np.tile(_PRIOR, (len(rows), 1))
         for item in rows:
-            codes = np.nan_to_num(_numbers(rows[item])).astype(int)
-            table = [[estimates[f"response[{item},{c},{k}]"] for k in labels] for c in range(1, codes.max() + 1)]
-            # Code 0, no answer, has probability one. An estimate on the boundary may have probability zero.
-            with np.errstate(divide="ignore"):
-                joint += np.log([[1.0] * len(labels), *table])[codes]
+            cuts = np.array([-np.inf, *(estimates[f"threshold[{item},{c}]"] for c in range(2, 6)), np.inf])
+            below = np.exp(-np.logaddexp(0, estimates[f"discrimination[{item}]"] * NODES - cuts[:, None]))
+            joint += np.log([np.ones_like(NODES), *np.diff(below, axis=0)])[_codes(rows[item])]
         total += _total(joint)
     return total
+
+
+def class_joint(rows: pd.DataFrame, estimates: Estimates) -> np.ndarray:
+    """log P(answers, class) as (rows, classes), for nominal items coded from 1 and classes numbered from 1."""
+    labels = range(1, 1 + sum(name.startswith("prevalence[") for name in estimates))
+    joint = np.tile(np.log([estimates[f"prevalence[{k}]"] for k in labels]), (len(rows), 1))
+    for item in rows:
+        codes = _codes(rows[item])
+        table = [[estimates[f"response[{item},{c},{k}]"] for k in labels] for c in range(1, codes.max() + 1)]
+        # An estimate on the boundary may have probability zero.
+        with np.errstate(divide="ignore"):
+            joint += np.log([[1.0] * len(labels), *table])[codes]
+    return joint
+
+
+def classes(path: Path, estimates: Estimates) -> float:
+    return sum(_total(class_joint(rows, estimates)) for rows in _chunks(path))

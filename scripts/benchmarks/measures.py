@@ -26,8 +26,12 @@ class Peer:
             return None
         return bench.run(self.side, self.environment, path=data.path, seed=bench.seed, **settings)
 
+    def row(self, work: str, seconds: float, own: Result | None, notes: list[str]) -> Row:
+        """Our `seconds` beside this peer's `own` result, if it was run."""
+        return Row(work, seconds, self.label, own["seconds"] if own else None, notes)
 
-def _ours(bench: Bench, data: Data, **settings: Any) -> Result:
+
+def our_fit(bench: Bench, data: Data, **settings: Any) -> Result:
     return bench.run("ours.fit", model=data.model, path=data.path, warm_up=data.warm_up, **settings)
 
 
@@ -37,25 +41,25 @@ def _command(bench: Bench, data: Data, **settings: Any) -> Result:
 
 def against_peer(workload: Workload, peer: Peer, bench: Bench) -> Row:
     data = workload(bench)
-    ours, other = _ours(bench, data), peer.run(bench, data)
+    ours, other = our_fit(bench, data), peer.run(bench, data)
     notes = [*accuracy.convergence(ours), accuracy.log_likelihoods(data, ours, other)]
-    return Row(data.label, ours["seconds"], peer.label, other["seconds"] if other else None, notes)
+    return peer.row(data.label, ours["seconds"], other, notes)
 
 
 def against_nuts(bench: Bench, *, integrated: bool) -> Row:
     data, draws = french(bench), max(round(1000 * min(bench.scale, 1)), 50)
     label = f"NumPyro NUTS, 2 chains of {draws:,} + {draws:,}, traits {'on a grid' if integrated else 'sampled'}"
-    ours = _ours(bench, data)
-    other = Peer(label, "numpyro_nuts.fit", "jax").run(bench, data, draws=draws, integrated=integrated)
+    peer = Peer(label, "numpyro_nuts.fit", "jax")
+    ours, other = our_fit(bench, data), peer.run(bench, data, draws=draws, integrated=integrated)
     notes = [*accuracy.convergence(ours), f"{accuracy.log_likelihoods(data, ours, other)} given the effects"]
     if other:
         notes += [accuracy.worst_gap(ours, other), f"NUTS has at least {other['effective_draws']:,.0f} effective draws"]
-    return Row(data.label, ours["seconds"], label, other["seconds"] if other else None, notes)
+    return peer.row(data.label, ours["seconds"], other, notes)
 
 
 def against_textbook(workload: Workload, guide: str, bench: Bench) -> Row:
     data, peer = workload(bench), Peer("textbook Pyro, to its final ELBO", "textbook_pyro.fit")
-    ours, other = _ours(bench, data, guide=guide, refine=False), peer.run(bench, data)
+    ours, other = our_fit(bench, data, guide=guide, refine=False), peer.run(bench, data)
     elbo, seconds = ours["metrics"]["elbo"], ours["seconds"]
     notes = [*accuracy.convergence(ours), f"ELBO {elbo:,.0f}"]
     if other:
@@ -64,7 +68,7 @@ def against_textbook(workload: Workload, guide: str, bench: Bench) -> Row:
         notes.append(f"to their own stops, ours ran {seconds:.1f} s and Pyro {other['seconds_to_stop']:.1f} s")
         seconds = next((at for at, reached in ours["elbos"] if reached >= other["elbo"]), seconds)
     work = f"{data.label}, `{guide}` unrefined, to Pyro's final ELBO"
-    return Row(work, seconds, peer.label, other["seconds"] if other else None, notes)
+    return peer.row(work, seconds, other, notes)
 
 
 def against_reader(workload: Workload, reader: str, bench: Bench, *, csv: bool = False) -> Row:
@@ -84,7 +88,7 @@ def logging_cost(workload: Workload, bench: Bench) -> Row:
 
 def against_smaller(workload: Workload, smaller: Workload, bench: Bench) -> Row:
     data, base = workload(bench), smaller(bench)
-    ours, other = _ours(bench, data), _ours(bench, base)
+    ours, other = our_fit(bench, data), our_fit(bench, base)
     notes = [*accuracy.convergence(ours, other), accuracy.recovery(data, ours)]
     return Row(data.label, ours["seconds"], f"ours on {base.label}", other["seconds"], notes)
 

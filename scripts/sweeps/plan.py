@@ -42,8 +42,8 @@ class Plan(Settings):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            plan = cls(**tomllib.loads(path.read_text(encoding="utf-8")))
-        except (OSError, tomllib.TOMLDecodeError) as error:
+            plan = cls(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
             raise InputError(f"Cannot read {path}: {error}") from None
         # A mistake in the last sweep should not wait for the first to end.
         for sweep, lists in plan.sweeps.items():
