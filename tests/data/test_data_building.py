@@ -29,6 +29,11 @@ def test_recode():
     assert build(columns, {"A": rest}, "nominal") == ["Yes", "No", "No", None, "Skipped"]
 
 
+def test_a_recode_may_list_two_spellings_that_agree():
+    rule = {"column": "x", "recode": {"do": 1, "don't": 0, "don’t": 0}}
+    assert build({"x": ["do", "don't", "don’t"]}, {"A": rule}) == ["1", "0", "0"]
+
+
 def test_a_key_replaces_its_column():
     assert build({"Q": ["b", "A", None, "C"]}, {"Q": {"column": "Q", "key": ["B", "C"]}}) == [
         "1",

@@ -305,3 +305,11 @@ def test_using_a_factor_leaves_its_coding_unchanged():
     assert [apply(coding, frame.iloc[[at]], PLAIN).factors.item() for at in range(7)] == coded.factors[0].tolist()
     assert coding.model_dump_json() == saved
     assert coding == Coding.model_validate_json(saved)
+
+
+def test_a_curled_apostrophe_is_the_same_answer():
+    answers = ["Yes", "Don’t know", "No", "Don't know"]
+    item, codes = code(answers, "nominal")
+    assert (item.labels, codes) == (["Don't know", "No", "Yes"], [2, 0, 1, 0])
+    assert recode(item, ["don’t know"]) == [0]
+    assert code(answers, "nominal", missing=["Don't know"])[1] == [1, -1, 0, -1]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentsurvey.data.codebook import Column
-from latentsurvey.data.labels import Label, key, label, listing, plain
+from latentsurvey.data.labels import Label, caseless, key, label, listing, plain
 from latentsurvey.data.tally import Tally, tally
 from latentsurvey.errors import InputError
 
@@ -88,7 +88,7 @@ class Answers:
         value_labels = {key(code): text for code, text in column.notes.value_labels.items()}
         merged: dict[Label, Answer] = {}
         for slot, code in codes.items():
-            name = code.casefold() if isinstance(code, str) else code
+            name = caseless(code)
             if name in dropped:
                 continue
             answer = merged.setdefault(name, Answer(code, value_labels.get(name)))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from latentsurvey.data.answers import BLANKS, Answer, Answers, keys
 from latentsurvey.data.codebook import Column
-from latentsurvey.data.labels import Label, key, label, listing, natural, plain
+from latentsurvey.data.labels import Label, caseless, key, label, listing, natural, plain
 from latentsurvey.data.levels import Levels
 from latentsurvey.data.tally import tally
 from latentsurvey.errors import InputError
@@ -85,7 +85,7 @@ def apply_factor(coding: FactorCoding, column: Column) -> NDArray[Any]:
 
 def _respelled(places: dict[Label, int], value: Any) -> int:
     code = plain(value)
-    return -1 if code in BLANKS else places.get(code.casefold() if isinstance(code, str) else code, -1)
+    return -1 if code in BLANKS else places.get(caseless(code), -1)
 
 
 def declare_factor(name: str, levels: Sequence[Label]) -> FactorCoding:

@@ -21,9 +21,19 @@ def squeeze(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.translate(_INVISIBLE).split()))
 
 
+def caseless(value: Label) -> Label:
+    """The key of a value that is already `plain`."""
+    return _folded(value) if isinstance(value, str) else value
+
+
+def _folded(text: str) -> str:
+    # Phones and word processors curl the apostrophe in "Don't know".
+    return text.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+
+
 def fold(text: str) -> str:
-    """What is left of a text when letter case and stray spaces are ignored."""
-    return squeeze(text).casefold()
+    """What is left of a text when letter case, stray spaces and the shape of apostrophes are ignored."""
+    return _folded(squeeze(text))
 
 
 def plain(value: Any) -> Label:
@@ -53,15 +63,14 @@ def label(value: Any) -> str:
 
 def key(value: Any) -> Label:
     """Equal for all spellings of one answer: 1, 1.0, "1" and True; "Yes" and " yes"."""
-    value = plain(value)
-    return value.casefold() if isinstance(value, str) else value
+    return caseless(plain(value))
 
 
 def natural(value: Label) -> tuple[Any, ...]:
     """A sort key that puts numbers first, and Q2 before Q10."""
     if not isinstance(value, str):
         return (0, value)
-    parts = re.split(r"([0-9]{1,18})", value.casefold())
+    parts = re.split(r"([0-9]{1,18})", _folded(value))
     return (1, [int(part) if at % 2 else part for at, part in enumerate(parts)], value)
 
 

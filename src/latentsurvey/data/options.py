@@ -75,8 +75,8 @@ class Recode(Settings):
     def _text_keys(cls, table: Any) -> Any:
         if not isinstance(table, Mapping):
             return table
-        if len({key(old) for old in table}) < len(table):
-            raise ValueError("an answer is listed twice (letter case and spaces are ignored)")
+        if len({key(old) for old in table}) < len({(key(old), key(new)) for old, new in table.items()}):
+            raise ValueError("an answer is listed twice with different values (letter case and spaces are ignored)")
         # TOML and JSON have only text keys.
         return {label(old): new for old, new in table.items()}
 
