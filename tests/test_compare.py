@@ -118,3 +118,18 @@ def test_the_command_compares_runs(cli):
     assert header.split()[-1] == "p_value"
     expected = ls.compare(both(FRAME), nested=True)["p_value"].iloc[1]
     assert float(last.split()[-1]) == pytest.approx(expected, rel=0.01)
+
+
+def test_a_term_that_runs_away_neither_shrinks_the_correction_nor_pins_its_baselines():
+    rng = np.random.default_rng(0)
+    true, wrong = rng.random((3000, 1)) < 0.3, rng.random((3000, 4)) < [0.02, 0.02, 0.1, 0.1]
+    wrong[:, 1] &= ~wrong[:, 0]
+    frame = pd.DataFrame((true ^ wrong).astype(int), columns=list("ABCD")).assign(w=rng.choice([1, 5], 3000))
+    models = [ls.LatentClass("A..D", classes=[0, 1], dependence=terms) for terms in ([], ["A:B"])]
+    plain, dependent = (model.fit(frame, method="mle", design=ls.Design(weights="w")) for model in models)
+    summary = dependent.summary()
+    assert summary.loc["dependence[A:B]", "status"] == "boundary"
+    # Weights that have nothing to do with the answers have Kish's design effect.
+    test = ls.compare([plain, dependent], nested=True).iloc[1]
+    assert test["rao_scott_correction"] == pytest.approx(13 / 9, rel=0.2)
+    assert not (summary["upper"] - summary["lower"] < 1e-6).any()

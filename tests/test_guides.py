@@ -22,6 +22,7 @@ def test_refined_guides_agree(fitted, problem, guide):
 def test_a_guide_as_trained_is_near_the_posterior_and_no_wider(fitted, problem, guide):
     fit, exact = fitted(problem, guide=guide, refine=False), fitted(problem)
     assert fit.metrics["converged"]
+    assert any("too narrow" in note for note in fit.notes) == (guide != "marginal")
     # A factorised guide is known to be too narrow, but not to be elsewhere.
     surveys.assert_close(fit.summary(), exact.summary(), mean=0.75, sd=0.9)
     assert (fit.summary()["sd"] < 1.2 * exact.summary()["sd"]).all()

@@ -190,8 +190,10 @@ def test_the_structure_has_a_table_of_its_own(fits, kind, name, quantity):
     assert name not in fits["classes"].tables()
 
 
-def test_the_progress_of_maximum_likelihood_is_not_called_its_log_likelihood(fits):
-    assert fits["classes"].plot.elbo().axes[0].get_ylabel().startswith("ELBO without a prior")
+def test_the_progress_of_maximum_likelihood_ends_at_its_log_likelihood(fits):
+    fit = fits["classes"]
+    assert fit.plot.elbo().axes[0].get_ylabel().startswith("log-likelihood")
+    assert fit.history["elbo"].iloc[-1] == pytest.approx(fit.metrics["log_likelihood"] / fit.metrics["n"])
     assert repr(fits["lists"].plot).endswith("coverage(), elbo()")
 
 

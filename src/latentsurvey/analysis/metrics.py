@@ -46,6 +46,8 @@ def metrics(run: Run, outcome: Outcome) -> dict[str, Any]:
 
 def notes(run: Run, outcome: Outcome) -> list[str]:
     found = [f"Not converged: {problem}." for problem in outcome.problems]
+    if run.options.as_trained and not run.sampling:
+        found.append("The guide was not refined, so its intervals are too narrow.")
     if isinstance(run.program, ClassProgram):
         found += weak_classes(run, run.program, outcome.values)
     return found + few_starts(outcome.metrics) + run.program.notes(outcome.values)

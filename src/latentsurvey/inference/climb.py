@@ -109,9 +109,10 @@ class Climber:
             if self.converged and step.abs().max() < 0.5:
                 self.values = marginal.complete(layout.values(free + step))
             length = 1.0 if self.converged else self._search(exact, objective, marginal, step)
-            # The ELBO of a Gaussian with this curvature, were the objective quadratic.
-            elbo = float(height + len(free) * math.log(2 * math.pi) / 2 - hessian.slogdet().logabsdet / 2)
-            self.run.record(Step("batches", elbo / rows.total, length, len(rows), len(rows), self.values))
+            if self.run.options.method != "mle":
+                # The ELBO of a Gaussian with this curvature, were the objective quadratic.
+                height = height + len(free) * math.log(2 * math.pi) / 2 - hessian.slogdet().logabsdet / 2
+            self.run.record(Step("batches", float(height) / rows.total, length, len(rows), len(rows), self.values))
             if self.converged or (not length and fresh and self.sample_size >= len(rows)):
                 return
 

@@ -37,9 +37,9 @@ def _from(run: Run, starts: Tensor) -> Outcome:
         return mle.maximum_likelihood(run, starts)
     if options.method == "nuts":
         return nuts.sample(run, starts)
+    if options.as_trained:
+        return _as_trained(run, starts[0])
     if options.guide in ("amortized", "mean-field"):
-        if not options.refine:
-            return _as_trained(run, starts[0])
         starts = torch.cat([run.program.layout.values(train(run, starts[0]).gaussian.mean)[None], starts[1:]])
     return variational.posterior(run, starts)
 

@@ -65,7 +65,7 @@ class _Intervals:
 
     def __init__(self, run: Run, objective: Objective, marginal: Marginal) -> None:
         self.program, self.objective, self.marginal = run.program, objective, marginal
-        self.layout, self.z = objective.layout, critical_value(run)
+        self.layout, self.z, self.respondents = objective.layout, critical_value(run), run.rows.total
         self.values = marginal.shared.centre
         self.free = self.layout.free(self.values)
         self.estimate = self.report(self.free)
@@ -118,7 +118,10 @@ class _Intervals:
             points = _profile_limits(self.layout, objective, values, near, firm, drop)
             reached = torch.cat([reached, self.program.report(self.marginal.complete(points))])
         top = self.probability & (self.estimate > 0.5)
-        return torch.stack([reached.amin(0) * top, reached.amax(0).where(~top, 1)])
+        lower, upper = reached.amin(0) * top, reached.amax(0).where(~top, 1)
+        # No data can hold a rate this near its bound. A runaway term has, and the profile could not follow that back.
+        stuck = self.probability & (upper - lower < 0.01 / self.respondents)
+        return torch.stack([lower.where(~(stuck & top), torch.nan), upper.where(~stuck | top, torch.nan)])
 
     def runaway(self, sd: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
         """The quantities that have no finite estimate, and their limits, which are open on the side that they ran to.
@@ -189,7 +192,7 @@ def maximum_likelihood(run: Run, starts: Tensor) -> Outcome:
         metrics,
     )
     if not converged:
-        outcome.problems.append("the Newton steps did not settle")
+        outcome.problems.append("the Newton steps did not settle; the data may support fewer traits, classes or terms")
     if not exact.likelihood.accurate:
         outcome.problems.append("an item is so precise that no grid could integrate the trait")
     return outcome

@@ -66,6 +66,11 @@ class FitOptions(Settings):
             raise ValueError("draws needs method = 'nuts': the other methods stop by themselves")
         return self
 
+    @property
+    def as_trained(self) -> bool:
+        """Whether what is reported is a guide that Adam trained, whose intervals are too narrow."""
+        return not self.refine and self.guide in ("amortized", "mean-field")
+
 
 def choose_device(name: str, answers: int) -> torch.device:
     if name == "auto":

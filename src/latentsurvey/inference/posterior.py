@@ -98,7 +98,7 @@ def summarise(run: Run, draws: Tensor, fitted: Fitted | None = None) -> Outcome:
     if run.sampling:
         sandwich = Sandwich(exact, plain, Objective(layout, bayesian=True).precision(plain), floor=0.1)
         free = layout.free(draws)
-        if not run.options.refine and run.options.guide in ("amortized", "mean-field"):
+        if run.options.as_trained:
             # Such a guide is too narrow, so its own spread is nothing to rescale.
             free = free.mean(0) + balanced_draws(DRAWS // 2, run.generator, free[0]) @ sandwich.root.T
         mean, deviations = free.mean(0), sandwich.rescale(free - free.mean(0))

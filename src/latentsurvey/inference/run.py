@@ -23,7 +23,7 @@ class Step:
     Attributes
     ----------
     stage : "training", "batches", "variational" or "sampling".
-    elbo : per respondent. A sampler has none.
+    elbo : per respondent. Maximum likelihood has its log-likelihood here, and a sampler nothing.
     step_size : the share of a full Newton or natural-gradient step, Adam's rate, or the leapfrog step.
     rows : rows evaluated since the last step, counted once for each draw of the parameters.
     values : the current estimate.

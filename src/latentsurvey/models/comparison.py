@@ -30,6 +30,18 @@ def _classes(fit: Fit) -> list[int]:
     return sorted(classes if isinstance(classes, int) else len(classes) for classes in found)
 
 
+def _correction(smaller: Fit, larger: Fit, df: float) -> float:
+    """The mean design effect of the added parameters, which is the difference of two traces.
+
+    That difference is noisy, and a small one would make any test significant. A parameter that has reached a
+    boundary has no score, and so adds nothing to it. The fits' own mean then stands in.
+    """
+    mean = max(fit.metrics["design_effect"] for fit in (smaller, larger))
+    added = (larger.metrics["effective_parameters"] - smaller.metrics["effective_parameters"]) / df
+    before, after = (fit.summary()["status"].eq("boundary").sum() for fit in (smaller, larger))
+    return max(added, mean if added <= 0 or after > before else min(1, mean))
+
+
 def _test(smaller: Fit, larger: Fit) -> dict[str, float]:
     """The likelihood-ratio test. Under a design it has Rao and Scott's first-order correction and an F reference."""
     from scipy.special import chdtrc, fdtrc  # slow to import
@@ -47,10 +59,7 @@ def _test(smaller: Fit, larger: Fit) -> dict[str, float]:
         )
     if larger.design is None:
         return {"likelihood_ratio": statistic, "test_df": df, "p_value": float(chdtrc(df, statistic))}
-    # The difference of two traces is noisy, and where it is not positive the larger model's mean stands in.
-    correction = (
-        gain("effective_parameters") / df if gain("effective_parameters") > 0 else larger.metrics["design_effect"]
-    )
+    correction = _correction(smaller, larger, df)
     p_value = float(fdtrc(df, df * larger.metrics["design_df"], statistic / correction / df))
     return {
         "likelihood_ratio": statistic / correction,

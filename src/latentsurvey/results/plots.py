@@ -186,7 +186,7 @@ class Plots:
         )
 
     def elbo(self) -> "Figure":
-        """The ELBO at each step. Under `mle` it is Laplace's approximation without a prior, not the log-likelihood."""
+        """The ELBO at each step. Under `mle` it is the log-likelihood."""
         fit: Fit = self._having("elbo", "a fit that took steps")
-        meaning = "ELBO without a prior," if fit.options.method == "mle" else "ELBO"
+        meaning = "log-likelihood" if fit.options.method == "mle" else "ELBO"
         return charts.trace(fit.history.dropna(subset="elbo"), "Progress of the fit", f"{meaning} per respondent")

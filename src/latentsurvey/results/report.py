@@ -26,8 +26,8 @@ _DETAILS = ("interviewer_effects", "summary", "metrics")
 def _verdict(fit: Fit) -> str:
     if not fit.metrics["converged"]:
         text, kind = "The fit has NOT CONVERGED. Do not rely on its estimates or intervals.", "bad"
-    elif not fit.options.refine and fit.options.guide in ("amortized", "mean-field"):
-        text, kind = "The fit converged, but its guide was not refined. Its intervals are too narrow to publish.", "bad"
+    elif fit.options.as_trained:
+        text, kind = "The fit converged, but its intervals are too narrow to publish.", "bad"
     else:
         text, kind = "The fit converged.", "good"
     remarks = [*fit.notes, *wording.checks(fit.metrics, fit._summary["status"])]
