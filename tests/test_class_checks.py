@@ -14,6 +14,9 @@ import latentsurvey as ls
 from latentsurvey.analysis.class_checks import few_starts
 from latentsurvey.analysis.classes import refits
 from latentsurvey.analysis.classes.replicates import replicates
+from latentsurvey.analysis.classes.residuals import Pairs
+from latentsurvey.analysis.classes.reweighted import Table
+from latentsurvey.analysis.table_fit import all_cells
 
 CARCINOMA = Path(__file__).parents[2] / "shared/data/carcinoma.csv"
 TWO = ls.LatentClass("A..D", classes=2)
@@ -111,6 +114,43 @@ def test_the_batch_reaches_the_peaks_that_newton_does(grouped, measurement):
         assert float(height) == pytest.approx(float(reached), abs=1e-4)
         assert likelihood.log_prob(values, rows) == pytest.approx(likelihood.log_prob(slow, rows), abs=1e-2)
         assert ((rows.codes < 0).double() @ rows.counts).tolist() == grouped[list("ABCD")].isna().sum().tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"dependence": "A:B"}, {"groups": "g", "equal": [["response[A,0,1]", "response[B,0,1]"]]}, {"covariates": "g"}],
+    ids=["dependence", "equal", "covariates"],
+)
+@pytest.mark.parametrize("starts", [1, 4])
+def test_the_shared_table_reaches_the_peaks_that_newton_does(grouped, settings, starts):
+    study = ls.LatentClass("A..D", classes=2, **settings).fit(grouped, method="mle")._study(None)
+    program, generator = study.program, torch.Generator().manual_seed(0)
+    samples = list(itertools.islice(replicates(program, study.values, study.run.rows, generator), 3))
+    assert not refits.is_plain(program) and Table.of(samples)
+    for rows, values, height in zip(
+        samples, *refits.refit(program, study.values, samples, starts, generator), strict=True
+    ):
+        assert float(height) == pytest.approx(
+            float(refits.climbed(program, study.values, rows, starts, generator)[1]), abs=1e-4
+        )
+        assert float(height) == pytest.approx(
+            program.likelihood(values[None], rows).log_prob(values, rows) @ rows.counts
+        )
+
+
+def test_residuals_of_dependent_items_follow_their_joint_tables(grouped):
+    fit = ls.LatentClass("A..D", classes=2, dependence="A:D", groups="g").fit(grouped, method="mle")
+    study = fit._study(None)
+    program, rows, cells = study.program, study.survey.rows, all_cells(study.program, 2)
+    chances = program.likelihood(study.values[None], cells).log_prob(study.values, cells).exp()
+    table = pd.DataFrame(cells.codes.T.numpy(), columns=list("ABCD")).assign(
+        g=np.take(["a", "b"], cells.factors[0].numpy()), p=chances.numpy()
+    )
+    pairs = Pairs(program, rows)
+    for pair, found in zip(pairs.names, pairs.residuals([rows], study.values[None])[0], strict=True):
+        observed = grouped.value_counts(["g", *pair]).sort_index()
+        expected = table.groupby(["g", *pair])["p"].sum().to_numpy() * observed.groupby("g").transform("sum")
+        assert found == pytest.approx(((observed - expected) ** 2 / expected).sum() / (4 if "D" in pair else 2))
 
 
 def test_residuals_with_covariates_average_over_them(grouped):

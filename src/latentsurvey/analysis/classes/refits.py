@@ -1,4 +1,7 @@
-"""Maximum likelihood on many data sets: all at once by EM if the model is plain, and else one by one by Newton."""
+"""Maximum likelihood on many data sets.
+
+All are fitted at once by EM if the model is plain, or by BFGS if they share a table, and else one by one by Newton.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from latentsurvey.analysis.classes.reweighted import Table, peaks
 from latentsurvey.data.rows import Rows
 from latentsurvey.inference.climb import ascend
 from latentsurvey.inference.options import FitOptions
@@ -16,6 +20,8 @@ from latentsurvey.structure.classes.search import Features
 
 # All starts get a few rounds of three EM steps, and the best few go on until a round gains next to nothing.
 _TRIAL_ROUNDS, _KEPT, _MAX_ROUNDS, _GAIN = 12, 3, 500, 1e-6
+# If all starts are this close to the best already in the trial, there is one peak, and only the best need reach it.
+_SAME_PEAK = 1e-3
 # It keeps logarithms finite, and is far too small to show in a log-likelihood.
 _FLOOR = 1e-12
 
@@ -49,16 +55,20 @@ def _round(table: Features, features: Tensor, counts: Tensor, start: Tensor) -> 
 
 def _best(table: Features, features: Tensor, counts: Tensor, solutions: Tensor) -> tuple[Tensor, Tensor]:
     """Each data set's highest peak (data sets, classes, features), and its log-likelihood."""
-    for _ in range(_TRIAL_ROUNDS):
-        solutions, heights = _round(table, features, counts, solutions)
-    heights, order = heights.topk(min(_KEPT, heights.shape[1]))
-    solutions = solutions.take_along_dim(order[..., None, None], 1)
+    heights = solutions.new_full(solutions.shape[:2], -torch.inf)
     active = torch.arange(len(counts), device=counts.device)
-    for _ in range(_MAX_ROUNDS):
-        before = heights[active]
-        solutions[active], heights[active] = _round(table, features[active], counts[active], solutions[active])
-        if not len(active := active[(heights[active] - before).amax(1) > _GAIN]):
+    for done in range(_TRIAL_ROUNDS + _MAX_ROUNDS):
+        if done == _TRIAL_ROUNDS:
+            heights, order = heights.topk(min(_KEPT, heights.shape[1]))
+            solutions = solutions.take_along_dim(order[..., None, None], 1)
+        solutions[active], reached = _round(table, features, counts, solutions[active])
+        gaining, (top, leader) = reached - heights[active] > _GAIN, reached.max(1, keepdim=True)
+        unanimous = (top - reached < _SAME_PEAK).all(1) & (done < _TRIAL_ROUNDS)
+        going, heights[active] = gaining.gather(1, leader)[:, 0].where(unanimous, gaining.any(1)), reached
+        if not going.any():
             break
+        if not going.all():
+            active, features, counts = active[going], features[going], counts[going]
     height, best = heights.max(1)
     return solutions.take_along_dim(best[:, None, None, None], 1)[:, 0], height
 
@@ -94,16 +104,36 @@ def _together(
     return values, total
 
 
+def _starts(program: ClassProgram, near: Tensor, rows: Rows, starts: int, generator: torch.Generator) -> Tensor:
+    """`near`, and the best of the other starts."""
+    # No step would ever leave a boundary, where the gradient vanishes.
+    inside = program.layout.values(program.layout.free(near).clamp(-4, 4))[None]
+    return torch.cat([inside, program.starts(rows, starts - 1, generator).values[:_KEPT]]) if starts > 1 else inside
+
+
+def _newton(program: ClassProgram, points: Tensor, rows: Rows, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    _, marginal, _ = ascend(Run(program, rows, FitOptions(method="mle"), generator), points, bayesian=False)
+    return marginal.complete(marginal.shared.centre), marginal.shared.value
+
+
 def climbed(
     program: ClassProgram, near: Tensor, rows: Rows, starts: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """The estimate and log-likelihood of any model, from `near` and from the best of the other starts."""
-    # Newton's method would never leave a boundary, where the gradient vanishes.
-    points = program.layout.values(program.layout.free(near).clamp(-4, 4))[None]
-    if starts > 1:
-        points = torch.cat([points, program.starts(rows, starts - 1, generator).values[:_KEPT]])
-    _, marginal, _ = ascend(Run(program, rows, FitOptions(method="mle"), generator), points, bayesian=False)
-    return marginal.complete(marginal.shared.centre), marginal.shared.value
+    return _newton(program, _starts(program, near, rows, starts, generator), rows, generator)
+
+
+def _on_one_table(
+    program: ClassProgram, near: Tensor, samples: Sequence[Rows], table: Table, starts: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    each = [_starts(program, near, rows, starts, generator) for rows in samples]
+    points, sizes = torch.cat(each), [len(own) for own in each]
+    owner = torch.repeat_interleave(torch.tensor(sizes, device=near.device))
+    values, heights, settled = peaks(program, replace(table, counts=table.counts[owner]), points)
+    for at in (~settled).nonzero()[:, 0].tolist():
+        values[at], heights[at] = _newton(program, points[at, None], samples[int(owner[at])], generator)
+    best = [own[heights[own].argmax()] for own in torch.arange(len(points), device=near.device).split(sizes)]
+    return values[torch.stack(best)], heights[torch.stack(best)]
 
 
 def refit(
@@ -112,5 +142,7 @@ def refit(
     """Estimates (samples, values) and their log-likelihoods. One of each sample's `starts` is `near`."""
     if is_plain(program):
         return _together(program, near, samples, starts, generator)
+    if not program.layout.effects and (table := Table.of(samples)):
+        return _on_one_table(program, near, samples, table, starts, generator)
     values, heights = zip(*(climbed(program, near, rows, starts, generator) for rows in samples), strict=True)
     return torch.stack(values), torch.stack(heights)

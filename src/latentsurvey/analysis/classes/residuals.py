@@ -1,15 +1,36 @@
-"""Bivariate residuals: Pearson's statistic for each pair of items, over its degrees of freedom."""
+"""Bivariate residuals: Pearson's statistic for each pair of items, over its degrees of freedom.
+
+All two-way tables are blocks of one matrix over the items' answers side by side, and so come from one matrix product.
+"""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from latentsurvey.data.rows import CPU, Rows
+from latentsurvey.analysis.classes.replicates import forms_of
+from latentsurvey.data.rows import Rows
 from latentsurvey.errors import InputError
+from latentsurvey.program.mixture import Mixture
 from latentsurvey.structure.classes.program import ClassProgram
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Some `forms` of one group, their distinct covariates as rows without answers, and `which` of those each has."""
+
+    forms: Rows
+    conditions: Rows
+    which: Tensor
+
+    @staticmethod
+    def of(forms: Rows) -> "_Piece":
+        settings = torch.cat([forms.factors.double(), forms.numbers])
+        # Forms are sorted by their factors first, so that most repeats are neighbours.
+        is_new = torch.nn.functional.pad((settings[:, 1:] != settings[:, :-1]).any(0), (1, 0), value=True)
+        return _Piece(forms, forms.where(is_new).blank(), is_new.cumsum(0) - 1)
 
 
 class Pairs:
@@ -21,40 +42,84 @@ class Pairs:
     """
 
     def __init__(self, program: ClassProgram, rows: Rows) -> None:
-        items = [item for item in program.coding.items if item.labels]
-        self._program, self._sizes = program, [len(item.labels) for item in items]
-        # For each pair, the distinct groups and covariates. Replicates have the same ones, and the same gaps.
-        self._asked: dict[tuple[int, int], Rows] = {}
-        for one, other in itertools.combinations(range(len(items)), 2):
-            if len(both := rows.where((rows.codes[[one, other]] >= 0).all(0))):
-                distinct = replace(both, codes=both.codes[:0], values=both.values[:0]).to(CPU).distinct()
-                blank = both[: len(distinct)].blank()
-                self._asked[one, other] = replace(distinct.to(rows.device), codes=blank.codes, values=blank.values)
-        if not self._asked:
+        items, device = [item for item in program.coding.items if item.labels], rows.device
+        answers = [(at, category) for at, item in enumerate(items) for category in range(len(item.labels))]
+        self._item, self._category = torch.tensor(answers, dtype=torch.int64, device=device).view(-1, 2).T
+        # Replicates have the same groups and covariates, and the same gaps.
+        forms, self._groups, self._room = forms_of(rows), program.groups, program.room
+        by_group = [forms.where(self._groups.of(forms) == group) for group in range(len(self._groups))]
+        asked = [((given := (own.codes >= 0).double()) * own.counts) @ given.T > 0 for own in by_group]
+        groups = torch.stack(asked).sum(0).triu(1)
+        self._pairs = groups.flatten().nonzero()[:, 0]
+        self.names = [(items[one].name, items[other].name) for one, other in groups.nonzero().tolist()]
+        if not self.names:
             raise InputError("Bivariate residuals need two categorical items that somebody answered together.")
-        self.names = [(items[one].name, items[other].name) for one, other in self._asked]
+        free = torch.bincount(self._item) - 1
+        self._df = (groups * free * free[:, None]).flatten()[self._pairs]
 
-    def _expected(self, pair: tuple[int, int], values: Tensor) -> Tensor:
-        """(estimates, cells, groups)"""
-        program, asked, cells = self._program, self._asked[pair], []
-        likelihood = program.scoring_likelihood(values, asked)
-        for answers in itertools.product(*(range(self._sizes[item]) for item in pair)):
-            codes = asked.codes.clone()
-            codes[list(pair)] = codes.new_tensor(answers)[:, None]
-            chances = likelihood.log_prob(values, replace(asked, codes=codes)).exp()
-            cells.append(program.averages.by_group(chances * asked.counts, asked))
-        return torch.stack(cells, 1)
+        likelihood = program.scoring_likelihood(program.neutral_values()[None], forms)
+        assert isinstance(likelihood, Mixture)
+        self._likelihood, size = likelihood, self._room.rows(likelihood.space.size * len(answers))
+        self._pieces = [[_Piece.of(chunk) for chunk in own.chunks(size)] for own in by_group]
+        blocks = [{own.unit.item.name for own in members} for _, members in program.measurement.blocks]
+        joined = [
+            (first, second)
+            for block in set(map(frozenset, blocks))
+            for first, second in itertools.combinations(
+                [at for at, (item, _) in enumerate(answers) if items[item].name in block], 2
+            )
+            if answers[first][0] != answers[second][0]
+        ]
+        # The cells of items that are dependent within a state, whose chances are no products.
+        self._joined = self._item.new_tensor(joined).view(-1, 2).T
+        # Rows with no answer, with each answer alone, and with each of those cells.
+        single = torch.zeros(len(items), len(answers), dtype=torch.int8, device=device)
+        single[self._item, torch.arange(len(answers), device=device)] = self._category.to(torch.int8) + 1
+        first, second = self._joined
+        self._probes = torch.cat([0 * single[:, :1], single, single[:, first] + single[:, second]], 1) - 1
+
+    def _log_joint(self, values: Tensor, conditions: Rows) -> Tensor:
+        """(estimates, probes, states, conditions)"""
+        count, likelihood = self._probes.shape[1], self._likelihood
+        each = conditions[torch.arange(len(conditions), device=conditions.device).repeat(count)]
+        rows = replace(each, codes=self._probes.repeat_interleave(len(conditions), 1))
+        size = self._room.rows(max(likelihood.depth * len(values), *(table.width for table in likelihood.tables)))
+        joint = torch.cat([likelihood.log_joint(values, chunk) for chunk in rows.chunks(size)], -1)
+        return joint.unflatten(-1, (count, -1)).transpose(1, 2)
+
+    def _expected(self, values: Tensor, piece: _Piece) -> Tensor:
+        """(estimates, answers, answers), right above the diagonal."""
+        given, (first, second) = (piece.forms.codes >= 0)[self._item] * piece.forms.counts.sqrt(), self._joined
+        prior, single, both = self._log_joint(values, piece.conditions).split([1, len(given), len(first)], 1)
+        # Each side of the product takes half of the state's weight.
+        halves = ((single - prior / 2).exp()[..., piece.which] * given[:, None]).flatten(2)
+        table = halves @ halves.mT
+        table[:, first, second] = (both.exp().sum(2)[..., piece.which] * given[first] * given[second]).sum(2)
+        return table
+
+    def _observed(self, rows: Rows, group: int) -> Tensor:
+        """(answers, answers)"""
+        table = rows.counts.new_zeros(len(self._item), len(self._item))
+        for chunk in rows.where(self._groups.of(rows) == group).chunks(self._room.rows(len(table))):
+            chosen = (chunk.codes[self._item] == self._category[:, None].to(torch.int8)).double()
+            table.addmm_(chosen * chunk.counts, chosen.T)
+        return table
+
+    def _pearson(self, samples: Sequence[Rows], values: Tensor) -> Iterator[Tensor]:
+        """(samples, answers, answers) for each group."""
+        for group, pieces in enumerate(self._pieces):
+            if pieces:
+                expected = sum(self._expected(values, piece) for piece in pieces)
+                observed = torch.stack([self._observed(rows, group) for rows in samples])
+                yield ((observed - expected).square() / expected).nan_to_num(0)
 
     def residuals(self, samples: Sequence[Rows], values: Tensor) -> Tensor:
         """(samples, pairs), where each sample has its own row of `values`."""
-        rows, groups, found = Rows.joined(samples), self._program.groups, []
-        sample = torch.repeat_interleave(torch.tensor([len(own) for own in samples], device=rows.device))
-        for one, other in self._asked:
-            expected, (first, second) = self._expected((one, other), values), rows.codes[[one, other]].long()
-            cell = (sample * self._sizes[one] + first) * self._sizes[other] + second
-            counts = rows.counts * ((first >= 0) & (second >= 0))
-            observed = (cell * len(groups) + groups.of(rows)).clamp_min(0).bincount(counts, expected.numel())
-            pearson = ((observed.view_as(expected) - expected).square() / expected).nan_to_num(0).sum((1, 2))
-            df = (self._sizes[one] - 1) * (self._sizes[other] - 1) * (expected.sum(1) > 0).sum(1)
-            found.append(pearson / df)
-        return torch.stack(found, 1)
+        items, answers = len(self._probes), len(self._item)
+        longest = max(len(piece.forms) for pieces in self._pieces for piece in pieces)
+        step = max(1, self._room.elements // (answers * max(answers, self._likelihood.space.size * longest)))
+        found, cell = values.new_zeros(len(values), items**2), (items * self._item[:, None] + self._item).flatten()
+        for part in (slice(start, start + step) for start in range(0, len(values), step)):
+            for pearson in self._pearson(samples[part], values[part]):
+                found[part].index_add_(1, cell, pearson.flatten(1))
+        return found[:, self._pairs] / self._df
