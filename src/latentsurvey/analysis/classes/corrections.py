@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from latentsurvey.analysis.classes.intervals import wald_table
-from latentsurvey.analysis.classes.linearisation import linearised
+from latentsurvey.analysis.classes.linearisation import Totals, linearised
 from latentsurvey.analysis.classes.study import Cells, Study
 from latentsurvey.data.columns import Header
 from latentsurvey.errors import ConvergenceWarning, InputError
+from latentsurvey.kernels.derivatives import Function
 from latentsurvey.program.covariates import term_columns
 
 Method = Literal["bch", "ml", "two-step"]
@@ -27,7 +28,7 @@ _LEAST_VARIANCE = 1e-4
 _TINY = 1e-100
 
 
-class _Sharing:
+class _Sharing(Totals):
     """The rows that have the outcome and a cell, and the ways to share them out."""
 
     def __init__(self, study: Study, cells: Cells, outcome: Tensor | None, method: Method) -> None:
@@ -37,7 +38,7 @@ class _Sharing:
         if not self.used.any():
             raise InputError("No respondent with an answer has all of the columns in `by` and `outcome`.")
         self.group = program.groups.of(rows).long()
-        self.cell = self.group * len(cells) + cells.index.clamp_min(0)
+        self.cell, self.cells = self.group * len(cells) + cells.index.clamp_min(0), len(program.groups) * len(cells)
         # Misclassification is tabulated apart wherever the model says that it differs.
         tilting = term_columns(term for item in program.context.common.items.values() for term in item.covariates)
         apart = study.survey.cells([name for name in cells.columns if name in Header(tilting)])
@@ -51,33 +52,29 @@ class _Sharing:
         self.shape = (len(self.powers), len(program.classes), len(program.groups), len(cells))
         # The assignment leaves covariates out, or it would be related to the outcome through them. Any fixed rule
         # is valid, so it has no part in the variance.
-        posterior, evidence = self._classify(study.values)
-        sizes = program.averages.by_group(posterior * rows.counts, rows) + _TINY
-        self.assigned = (evidence + sizes.log()[:, self.group]).softmax(0)
+        sizes = program.averages.by_group(study.log_joint(study.values).softmax(0) * rows.counts, rows) + _TINY
+        self.assigned = (self._evidence(study.values) + sizes.log()[:, self.group]).softmax(0)
 
-    def _classify(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """P(class | row) and log P(answers | class), as (classes, rows)."""
-        joint = self.study.log_joint(values)
+    def _evidence(self, values: Tensor) -> Tensor:
+        """log P(answers | class), as (classes, rows)."""
         prior = self.study.program.averages.membership(values[None], self.study.survey.rows)[0]
-        return joint.softmax(0), joint - prior.log()
+        return self.study.log_joint(values) - prior.log()
 
-    def evidence(self, values: Tensor, counts: Tensor) -> Tensor:
-        """What the model contributes: BCH weights (classes, rows), or log-likelihoods (records, classes, rows)."""
-        posterior, evidence = self._classify(values)
+    def pooled(self, values: Tensor, counts: Tensor) -> Tensor:
+        """P(assigned | true) as (strata, true, assigned). A stratum or class without respondents gets the identity."""
         if self.method == "two-step":
-            return evidence[None]
-        joint = (posterior * counts * self.used)[:, None] * self.assigned
+            return super().pooled(values, counts)
+        joint = (self.study.log_joint(values).softmax(0) * counts * self.used)[:, None] * self.assigned
         table = joint.new_zeros(*joint.shape[:2], self.strata).index_add(2, self.stratum, joint).permute(2, 0, 1)
-        # P(assigned | true) in each stratum. A stratum or class without respondents gets the identity.
         table = table + _TINY * torch.eye(len(joint)).to(table)
-        table = table / table.sum(2, keepdim=True)
-        if self.method == "ml":
-            return (table + _TINY).log()[self.stratum].permute(2, 1, 0)
-        return torch.einsum("ar,rak->kr", self.assigned, torch.linalg.pinv(table)[self.stratum])
+        return table / table.sum(2, keepdim=True)
 
     def _memberships(self, evidence: Tensor, totals: Tensor) -> Tensor:
-        """The E step of a model with free shares, and a normal outcome, in each class and cell."""
-        sizes, *moments = totals.flatten(2)
+        """The E step of a model with free shares, and a normal outcome, in each class and cell.
+
+        `evidence` holds log-likelihoods (records, classes, rows).
+        """
+        sizes, *moments = totals.view(*self.shape[:2], -1)
         sizes = sizes + _TINY
         logits = sizes.log()[:, self.cell]
         if moments:
@@ -87,18 +84,24 @@ class _Sharing:
         posterior = (logits + evidence).softmax(1)
         return (posterior * self.assigned[:, None]).sum(0) if self.method == "ml" else posterior[0]
 
-    def totals(self, shares: Tensor, counts: Tensor) -> Tensor:
-        amounts = self.powers[:, None] * (shares * (counts * self.used))
-        return amounts.new_zeros(self.shape).flatten(2).index_add(2, self.cell, amounts).view(self.shape)
+    def _with_powers(self, shares: Tensor) -> Tensor:
+        return (self.powers[:, None] * (shares * self.used)).flatten(0, 1)
 
-    def step(self, evidence: Tensor, counts: Tensor, totals: Tensor) -> Tensor:
-        return self.totals(evidence if self.method == "bch" else self._memberships(evidence, totals), counts)
+    def amounts(self, values: Tensor, pooled: Tensor) -> Function:
+        if self.method == "bch":
+            inverse = torch.linalg.pinv(pooled).permute(1, 2, 0)[..., self.stratum]
+            amounts = self._with_powers((self.assigned[:, None] * inverse).sum(0))
+            return lambda _: amounts
+        by_ml = self.method == "ml"
+        evidence = (pooled + _TINY).log().permute(2, 1, 0)[..., self.stratum] if by_ml else self._evidence(values)[None]
+        return lambda totals: self._with_powers(self._memberships(evidence, totals))
 
     def solve(self) -> Tensor:
-        counts = self.study.survey.rows.counts
-        evidence, totals = self.evidence(self.study.values, counts), self.totals(self.assigned, counts)
+        values, counts = self.study.values, self.study.survey.rows.counts
+        amounts = self.amounts(values, self.pooled(values, counts))
+        totals = self.summed(self._with_powers(self.assigned), counts)
         for _ in range(_MAX_STEPS):
-            before, totals = totals, self.step(evidence, counts, totals)
+            before, totals = totals, self.summed(amounts(totals), counts)
             if (totals - before).abs().max() < 1e-10 * counts.sum():
                 return totals
         warnings.warn(f"The {self.method} correction has not settled. Try 'bch'.", ConvergenceWarning, stacklevel=4)
@@ -130,19 +133,17 @@ def corrected(study: Study, by: Sequence[str], outcome: str | None, method: Meth
     sharing = _Sharing(study, cells, survey.numbers(outcome) if outcome else None, method)
 
     def quantities(totals: Tensor) -> dict[str, Tensor]:
-        sizes, *moments = totals.sum(2)
+        sizes, *moments = totals.view(sharing.shape).sum(2)
         found = class_table(sizes, survey.scale, bool(by))
         if moments:
             sums = sharing.mean * sizes + sharing.sd * moments[0]
             found |= {"mean": sums / sizes, "sum": sums / survey.scale}
         return found
 
-    def update(values: Tensor, counts: Tensor, totals: Tensor) -> Tensor:
-        return sharing.step(sharing.evidence(values, counts), counts, totals)
-
     totals = sharing.solve()
-    estimate, variance = linearised(study, update, totals, lambda own: torch.stack([*quantities(own).values()]))
+    estimate, variance = linearised(study, sharing, totals, lambda own: torch.stack([*quantities(own).values()]))
     if method != "bch":
         # A class that the likelihood empties in some cell is on the boundary, where linearising says nothing.
-        variance = variance.where(totals[0].sum(1).amin(0) > 1e-6 * survey.rows.total, torch.nan)
+        least = totals.view(sharing.shape)[0].sum(1).amin(0)
+        variance = variance.where(least > 1e-6 * survey.rows.total, torch.nan)
     return wald_table(estimate, variance, survey.df, axes([*quantities(totals)], study.program.classes, cells))

@@ -1,17 +1,37 @@
 """Who the misclassified are."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from latentsurvey.analysis.classes.intervals import wald_table
-from latentsurvey.analysis.classes.linearisation import linearised
+from latentsurvey.analysis.classes.linearisation import Totals, linearised
 from latentsurvey.analysis.classes.rates import error_names, indicator_place
 from latentsurvey.analysis.classes.study import Study
 from latentsurvey.errors import InputError
+from latentsurvey.kernels.derivatives import Function
 from latentsurvey.program.nonresponse import item_rows
+
+
+@dataclass
+class _Members(Totals):
+    """Those of the class `truth` on each of the `sides` (2, rows)."""
+
+    study: Study
+    truth: int
+    sides: Tensor
+    cell: Tensor
+    cells: int
+
+    def chances(self, values: Tensor) -> Tensor:
+        return self.study.log_joint(values).softmax(0)[self.truth] * self.sides
+
+    def amounts(self, values: Tensor, pooled: Tensor) -> Function:
+        chances = self.chances(values)
+        return lambda _: chances
 
 
 def profile(study: Study, item: str, variable: str, error: str, by: Sequence[str]) -> pd.DataFrame:
@@ -23,14 +43,11 @@ def profile(study: Study, item: str, variable: str, error: str, by: Sequence[str
     right = answers == program.meanings[place][truth]
     sides = torch.stack([~right, right]) & (answers >= 0) & (cells.index >= 0)
 
-    def update(values: Tensor, counts: Tensor, totals: Tensor) -> Tensor:
-        members = study.log_joint(values).softmax(0)[truth] * counts * sides
-        return torch.zeros_like(totals).index_add(1, cells.index.clamp_min(0), members)
-
     def shares(totals: Tensor) -> Tensor:
         table = totals.view(2, -1, len(cells.labels[-1]))
         return table / table.sum(2, keepdim=True)
 
-    totals = update(study.values, study.survey.rows.counts, study.values.new_zeros(2, len(cells)))
+    members = _Members(study, truth, sides, cells.index.clamp_min(0), len(cells))
+    totals = members.summed(members.chances(study.values), study.survey.rows.counts)
     axes = {"among": ["misclassified", "correct"], **dict(zip(cells.columns, cells.labels, strict=True))}
-    return wald_table(*linearised(study, update, totals, shares), study.survey.df, axes)
+    return wald_table(*linearised(study, members, totals, shares), study.survey.df, axes)

@@ -1,7 +1,7 @@
 """A survey's rows with their design, and a class fit joined again with the survey that it came from."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -56,12 +56,20 @@ class Survey:
     def df(self) -> float:
         return self.sampling.sample.df if self.sampling else math.inf
 
-    def variance(self, influence: Tensor) -> Tensor:
-        """The sampling variance of estimates with these derivatives (estimates, rows) in the rows' counts."""
+    def _with_counts(self, blocks: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         counts = self.rows.counts
+        for block in blocks:
+            own, counts = counts.tensor_split([block.shape[1]])
+            yield block, own
+
+    def variance(self, influence: Iterable[Tensor], size: int) -> Tensor:
+        """The sampling variance of `size` estimates, from their derivatives (size, rows) in successive rows' counts."""
+        blocks = self._with_counts(influence)
         if self.sampling:
-            return self.sampling.variance(lambda _: [influence * (counts > 0)], len(influence)).diagonal().clamp_min(0)
-        return (influence - (influence @ counts / counts.sum())[:, None]).square() @ counts
+            counted = (block * (counts > 0) for block, counts in blocks)
+            return self.sampling.variance(lambda _: counted, size).diagonal().clamp_min(0)
+        first, second = torch.stack([torch.stack([own @ counts, own**2 @ counts]) for own, counts in blocks]).sum(0)
+        return (second - first**2 / self.rows.total).clamp_min(0)
 
     def numbers(self, column: str) -> Tensor:
         _, coded = coding.learn(self.read([column]), [], [], DataOptions(), [column])

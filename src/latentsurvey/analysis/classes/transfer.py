@@ -117,7 +117,9 @@ def apply_rates(
 
     names, found = list(quantities(rates, observed)), report(rates, observed)
     in_rates, in_observed = jacobians(report, rates, observed)
-    variances = (in_rates @ root.T).square().sum(1), survey.variance(in_observed[:, place] * used)
+    chunks = zip(*(own.split(program.room.rows(len(in_observed))) for own in (place, used)), strict=True)
+    influence = (in_observed[:, own] * counted for own, counted in chunks)
+    variances = (in_rates @ root.T).square().sum(1), survey.variance(influence, len(in_observed))
     numbers = found.new_full((3, len(names), len(rates), len(cells)), torch.nan)
     numbers[..., filled] = torch.stack([found, *(variance.view_as(found) for variance in variances)])
     estimate, carried, own = numbers
