@@ -1,5 +1,6 @@
 """Simulated and imputed answers."""
 
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -57,6 +58,15 @@ def completed(program: Program, values: Tensor, rows: Rows, generator: torch.Gen
     chunks = rows.to(values.device).chunks(4 * likelihood.room.rows(likelihood.depth))
     return Rows.joined(
         [*(likelihood.simulate(values, chunk, generator) for chunk in chunks), rows[:0].to(values.device)]
+    )
+
+
+def imputed(program: Program, values: Tensor, rows: Rows, wanted: Tensor, generator: torch.Generator) -> Rows:
+    """As `completed` for the `wanted` rows, with no work spent on those that have all their answers."""
+    at = (wanted & (rows.answered() < len(rows.codes) + len(rows.values))).nonzero()[:, 0]
+    drawn = completed(program, values, rows[at], generator) if len(at) else rows[at]
+    return replace(
+        rows, codes=rows.codes.index_copy(1, at, drawn.codes), values=rows.values.index_copy(1, at, drawn.values)
     )
 
 

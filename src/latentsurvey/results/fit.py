@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -166,11 +166,7 @@ class Fit:
 
         def completed(values: Tensor) -> Iterator[pd.DataFrame]:
             for rows, kept in pieces:
-                usable, lacking = self._usable(rows)
-                drawn = simulation.completed(self._program, values, usable, generator)
-                drawn = replace(
-                    drawn, codes=rows.codes.where(lacking, drawn.codes), values=rows.values.where(lacking, drawn.values)
-                )
+                drawn = simulation.imputed(self._program, values, rows, ~self._usable(rows)[1], generator)
                 frame = simulation.as_frame(known, self._program.nonresponse.strip(drawn))
                 yield frame[self.model.columns()].set_axis(kept.index)
 

@@ -20,7 +20,7 @@ class Curves:
     Attributes
     ----------
     log_probs : (knots, points, items, rows): of each category, or the log-density at -1, 0 and 1.
-    scores : (knots, 1, items, 1): the number that stands for each category. Continuous items have none.
+    scores : (knots, 1, 1 or items, 1): the number that stands for each category. Continuous items have none.
     mean, variance : (points, items, rows): of the score, or of a continuous answer.
     """
 
@@ -33,7 +33,7 @@ class Curves:
 def _scores(term: PredictorTerm, values: Tensor) -> Tensor:
     size = len(term.knot_answers)
     if term.family.scale != "nominal":
-        return term.knot_answers.view(-1, 1, 1, 1).expand(-1, 1, term.items, 1)
+        return term.knot_answers.view(-1, *[1] * values.dim(), 1, 1)
     # Categories without an order count as their slopes, which is all that they say of the trait.
     slopes = torch.nn.functional.pad(values[term.slopes].view(size - 1, -1, term.items).sum(1), (0, 0, 1, 0))
     return (slopes * (size - 1) / (slopes.amax(0) - slopes.amin(0)).clamp_min(1e-12))[:, None, :, None]
@@ -44,7 +44,10 @@ def _answering(rows: Rows, answer: float) -> Rows:
 
 
 def curves(term: PredictorTerm, values: Tensor, points: Tensor, rows: Rows | None = None) -> Curves:
-    """At `points` (traits, points, 1 or rows). Without `rows`, covariates are at their means and effects at zero."""
+    """At `points` (traits, points, 1 or rows). Without `rows`, covariates are at their means and effects at zero.
+
+    Unless the items are nominal, `values` may be several draws, whose axis comes before that of the points.
+    """
     if rows is None:
         log_probs = term.evaluate(values, points[:, :, None], None).movedim(-1, 0)[..., None]
     else:

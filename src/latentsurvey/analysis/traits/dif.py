@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -58,20 +59,20 @@ def _wald(difference: Tensor, draws: Tensor, design_df: float | None) -> dict[st
 
 
 def _sizes(
-    term: PredictorTerm, pair: list[int], unit: float, outcome: Outcome, points: Tensor, critical: float
+    term: PredictorTerm, pair: list[int], unit: float, values: Tensor, draws: Tensor, points: Tensor, critical: float
 ) -> dict[str, float]:
     """How the expected answers of the term's items `pair`, the reference and the other, differ over `points`."""
 
     def gap(own: Curves) -> Tensor:
-        return own.mean[:, pair[1], 0] - own.mean[:, pair[0], 0]
+        return own.mean[..., 1, 0] - own.mean[..., 0, 0]
 
-    at = curves(term, outcome.values, points)
+    term = replace(term, own=term.own[:, pair], slopes=term.slopes[:, pair])
+    at = curves(term, values, points)
     if term.family.scale == "nominal":
-        one, other = at.log_probs[:, :, pair, 0].exp().unbind(2)
+        one, other = at.log_probs[..., 0].exp().unbind(2)
         return {"absolute_difference": float((one - other).abs().sum(0).mean() / 2)}
-    spread = (at.variance[:, pair[0]].mean() + at.mean[:, pair[0]].var(correction=0)).sqrt()
-    draws = outcome.joint_draws[:: max(1, len(outcome.effects) // _DRAWS)]
-    sd = unit * float(torch.stack([gap(curves(term, values, points)).mean() for values in draws]).std())
+    spread = (at.variance[:, 0].mean() + at.mean[:, 0].var(correction=0)).sqrt()
+    sd = unit * float(gap(curves(term, draws, points)).mean(1).std())
     difference, absolute = unit * float(gap(at).mean()), float(gap(at).abs().mean())
     return {
         "difference": difference,
@@ -88,6 +89,7 @@ def compare_groups(
 ) -> Iterator[dict[str, Any]]:
     """A record for each separate item in each group but the first that was asked it."""
     layout, populations = program.layout, dict[int, Tensor]()
+    few, critical = outcome.joint_draws[:: max(1, len(outcome.effects) // _DRAWS)], critical_multiple(metrics)
     for term, block in zip(program.terms, program.blocks, strict=True):
         references: dict[int, int] = {}
         for at, measure in enumerate(block):
@@ -103,7 +105,7 @@ def compare_groups(
             first, second = layout.positions(one), layout.positions(other)
             difference, draws = (own[..., second] - own[..., first] for own in (outcome.values, outcome.draws))
             record = {"item": unit.item.name, "group": unit.label, "reference": block[pair[0]].unit.label}
-            sizes = _sizes(term, pair, unit.item.sd, outcome, populations[unit.group], critical_multiple(metrics))
+            sizes = _sizes(term, pair, unit.item.sd, outcome.values, few, populations[unit.group], critical)
             test = _wald(difference, draws, metrics.get("design_df"))
             boundary = (summary.loc[[str(name) for name in (*one, *other)], "status"] == "boundary").any()
             status = "not converged" if not metrics["converged"] else "boundary" if boundary else "ok"

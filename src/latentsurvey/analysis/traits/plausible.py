@@ -1,5 +1,6 @@
 """Plausible values, and linear models of them with sampling and imputation variance combined."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from latentsurvey.program.covariates import Covariates, Groups
 from latentsurvey.structure.traits.program import TraitProgram
 
 _CHUNK = 2**14
+# The sets of values that are drawn in one pass, and so are in memory together.
+_SETS = 10
 
 
 def parameter_draws(outcome: Outcome, count: int, least: int, generator: torch.Generator) -> Tensor:
@@ -28,9 +31,14 @@ def parameter_draws(outcome: Outcome, count: int, least: int, generator: torch.G
 def _drawn(program: TraitProgram, outcome: Outcome, rows: Rows, count: int, least: int, seed: int) -> Iterator[Tensor]:
     """Sets of values (traits, rows), each under its own draw of the parameters."""
     generator = torch.Generator().manual_seed(seed)
-    for values in parameter_draws(outcome, count, least, generator):
-        parts = (own.draw(generator) for own in posteriors(program, values, rows))
-        yield torch.cat([values.new_zeros(len(program.traits), 0), *parts], 1).to(CPU)
+    for draws in parameter_draws(outcome, count, least, generator).split(_SETS):
+        # Small pieces that were kept until the end would pin the large arrays between them in memory.
+        sets = rows.counts.new_empty(len(draws), len(program.traits), len(rows))
+        filled = [0] * len(draws)
+        for at, own in zip(itertools.cycle(range(len(draws))), posteriors(program, draws, rows)):
+            sets[at, :, filled[at] : filled[at] + len(own.rows)] = own.draw(generator).to(CPU)
+            filled[at] += len(own.rows)
+        yield from sets
 
 
 def plausible_values(

@@ -9,7 +9,7 @@ from torch import Tensor
 from latentsurvey.data.rows import Rows
 from latentsurvey.kernels import small
 from latentsurvey.kernels.linalg import normal
-from latentsurvey.kernels.mixture import draw_index
+from latentsurvey.kernels.mixture import exponentiate_
 from latentsurvey.kernels.quadrature import gauss_hermite
 from latentsurvey.program.importance import Importance
 from latentsurvey.program.mixture import Mixture
@@ -50,7 +50,8 @@ class Posterior:
         """(traits, rows). A drawn node is blurred, and shrunk by as much, which keeps its mean and covariance."""
         space = self.likelihood.space
         assert isinstance(space, Grid | Importance)
-        index, blur = draw_index(self.weights.log().T, generator), space.spacing / 2
+        uniform = torch.rand(len(self.rows), generator=generator, dtype=self.mean.dtype).to(self.mean.device)
+        index, blur = (self.weights[:-1].cumsum(0) < uniform).sum(0), space.spacing / 2
         node = self.states.expand(-1, -1, len(self.rows)).take_along_dim(index[None, None], 1)[:, 0]
         offset = node - self.mean + blur * normal(node.shape, generator, node)
         return self.mean + (self._root() * small.solve_lower(self._root(blur**2), offset[:, None])[:, 0]).sum(1)
@@ -71,16 +72,28 @@ class Posterior:
         return joint.softmax(0), points
 
 
-def posteriors(program: TraitProgram, values: Tensor, rows: Rows) -> Iterator[Posterior]:
-    """Chunk by chunk, on the device of `values`."""
-    likelihood = program.scoring_likelihood(values[None], rows)
-    cells = 9 * sum(max(2, len(item.labels)) for item in program.coding.items)
-    for chunk in rows.chunks(4 * likelihood.room.rows(max(likelihood.depth, cells), least=64)):
-        chunk = chunk.to(values.device)
-        weights, states = likelihood.posterior(values[None], chunk)
-        if states.shape[-1] == 1:
-            nodes = states[..., 0]
-            mean, squares = nodes @ weights, (nodes[:, None] * nodes) @ weights
-        else:
-            mean, squares = (states * weights).sum(1), torch.einsum("skr,tkr->str", states * weights, states)
-        yield Posterior(likelihood, values, chunk, weights, states, mean, squares - mean[:, None] * mean)
+def _moments(weights: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    if states.shape[-1] == 1:
+        nodes = states[..., 0]
+        mean, squares = nodes @ weights, (nodes[:, None] * nodes) @ weights
+    else:
+        weighted = states * weights
+        mean, squares = weighted.sum(1), torch.stack([(states * own).sum(1) for own in weighted])
+    return mean, squares - mean[:, None] * mean
+
+
+def posteriors(program: TraitProgram, values: Tensor, rows: Rows, depth: int = 1) -> Iterator[Posterior]:
+    """Chunk by chunk on the device of `values`, and within a chunk for each of them if they are several.
+
+    `depth` is the number of elements that the caller needs for a row.
+    """
+    draws = torch.atleast_2d(values)
+    likelihood = program.scoring_likelihood(draws, rows)
+    entries = [[table.entries(own) for table in likelihood.tables] for own in draws]
+    for chunk in rows.chunks(likelihood.room.rows(max(likelihood.depth, depth), least=64)):
+        # Finding a row's states can cost more than weighting them, so the draws share them.
+        states = likelihood.space.states(chunk := chunk.to(values.device), draws)
+        for own, tables in zip(draws, entries, strict=True):
+            weights = likelihood.log_joint(own, chunk, states, tables)
+            weights /= exponentiate_(weights)[1]
+            yield Posterior(likelihood, own, chunk, weights, states.points, *_moments(weights, states.points))

@@ -33,7 +33,7 @@ def sample_means(program: TraitProgram, values: Tensor, rows: Rows, squares: flo
         values.new_zeros(size, size),
         values.new_zeros(size, values.shape[1]),
     )
-    for own in posteriors(program, values[0], rows):
+    for own in posteriors(program, values[0], rows, 9 * len(program.coding.items)):
         shares = own.rows.counts / rows.total
         mean, covariance = mean + own.mean @ shares, covariance + own.covariance @ shares
         with torch.enable_grad():

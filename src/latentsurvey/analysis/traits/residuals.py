@@ -55,9 +55,8 @@ class _Residuals:
         log_probs = self.curves.log_probs
         probabilities = log_probs.exp()
         centred = log_probs - (probabilities * log_probs).sum(0)
-        return (torch.stack([(centred * self.observed).sum(0), (probabilities * centred**2).sum(0)]) * self.given).sum(
-            2
-        )
+        moments = torch.stack([(centred * self.observed).sum(0), (probabilities * centred**2).sum(0)])
+        return (moments * self.given).sum(2)
 
     def by_category(self) -> Tensor:
         """(categories, points, items, rows), scaled so that squares add up to their mean over the categories."""
@@ -70,7 +69,9 @@ def _residuals(
     program: TraitProgram, values: Tensor, rows: Rows
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, list[_Residuals]]]:
     """For each chunk: its counts, the weights and points of its posteriors, and each term's residuals."""
-    for posterior in posteriors(program, values, rows):
+    # The shortest rule has nine points, at each of which every category is evaluated.
+    depth = 9 * sum(max(2, len(item.labels)) for item in program.coding.items)
+    for posterior in posteriors(program, values, rows, depth):
         (weights, points), found = posterior.rule(), []
         for term, block in item_terms(program, posterior.likelihood):
             places = torch.tensor([m.unit.place for m in block], device=values.device)
