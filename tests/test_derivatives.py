@@ -9,7 +9,9 @@ import latentsurvey as ls
 from latentsurvey.data.options import DataOptions
 from latentsurvey.inference.options import FitOptions
 from latentsurvey.items import FAMILIES
-from latentsurvey.kernels.derivatives import pushforward, second_order
+from latentsurvey.kernels.derivatives import pushforward, second_order, value_and_gradient
+from latentsurvey.program.names import Name
+from latentsurvey.program.separable import Separable
 from latentsurvey.results.problem import Problem
 
 ROWS = 60
@@ -122,3 +124,29 @@ def test_single_precision_does_not_drift_over_many_rows():
     likelihood = problem.program.likelihood(values, rows)
     assert rows.dtype == torch.float32
     assert abs(likelihood.total(values, rows)[0] - likelihood.log_prob(values, rows) @ rows.counts) < 2e-3
+
+
+TWO = {"first": "a..c", "second": ["p..r", "y"]}
+ITEMS = [ls.Binary("a..c"), ls.Ordinal("p..r"), ls.Continuous("y")]
+
+
+@pytest.mark.parametrize("settings", [{}, {"groups": "group", "measurement": ["a"]}])
+def test_the_separable_sum_equals_the_sum_over_the_grid(survey, settings):
+    problem = Problem(ls.ItemResponse(ITEMS, traits=TWO, **settings), survey, DataOptions(), None, FitOptions())
+    program, rows, generator = problem.program, problem.rows, torch.Generator().manual_seed(1)
+    values = program.jittered(program.generic_values(generator), 5, 0.5, generator)
+    likelihood = program.likelihood(values, rows)
+    assert isinstance(likelihood, Separable)
+    slow = value_and_gradient(lambda x: likelihood.log_prob(x, rows) @ rows.counts, values)
+    torch.testing.assert_close(likelihood.total(values, rows), slow)
+
+
+@pytest.mark.parametrize("correlation", [0.9, 0.99, 0.999999, -0.999999])
+def test_a_coarse_grid_keeps_its_mass_as_two_traits_become_one(survey, correlation):
+    problem = Problem(ls.ItemResponse(ITEMS, traits=TWO), survey, DataOptions(), None, FitOptions())
+    program, rows = problem.program, problem.rows
+    values = program.generic_values(torch.Generator().manual_seed(1))
+    likelihood = program.likelihood(values[None], rows)
+    assert likelihood.space.spacing > 0.3
+    extreme = program.assign(values, {Name.of("correlation", trait="first", term="second"): correlation})
+    assert likelihood.log_prob(extreme, rows[:1].blank()).item() == pytest.approx(0, abs=1e-5)

@@ -9,19 +9,25 @@ from torch import Tensor
 _LOG2_E = math.log2(math.e)
 
 
+def scaled_exp_(log_weights: Tensor) -> Tensor:
+    """Overwrite log-weights with weights that are at most 1. Returns the log of the divisor, (..., 1, rows)."""
+    top = log_weights.amax(-2, keepdim=True)
+    # exp2 is several times faster than exp. The floor keeps products clear of subnormal numbers, on
+    # which some processors stall; it lies far below the rounding of the sum.
+    floor = math.log2(torch.finfo(log_weights.dtype).tiny) * 0.75
+    log_weights.sub_(top).mul_(_LOG2_E).clamp_min_(floor).exp2_()
+    return top
+
+
 def exponentiate_(log_joint: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrite log-weights with weights that are at most 1.
+    """As `scaled_exp_`, for weights that are then summed.
 
     Returns
     -------
     log_marginal : (..., rows), the log of the sum of the original weights.
     total : (..., 1, rows), by which the new weights are divided to give posterior probabilities.
     """
-    top = log_joint.amax(-2, keepdim=True)
-    # exp2 is several times faster than exp. The floor keeps products clear of subnormal numbers, on
-    # which some processors stall; it lies far below the rounding of the sum.
-    floor = math.log2(torch.finfo(log_joint.dtype).tiny) * 0.75
-    total = log_joint.sub_(top).mul_(_LOG2_E).clamp_min_(floor).exp2_().sum(-2, keepdim=True)
+    top, total = scaled_exp_(log_joint), log_joint.sum(-2, keepdim=True)
     return (total.log() + top).squeeze(-2), total
 
 

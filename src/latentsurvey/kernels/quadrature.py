@@ -33,3 +33,11 @@ def normal_average(log_prob: Callable[[Tensor], Tensor], variance: Tensor) -> Te
     sd = (variance + 1e-20).sqrt()
     rule = zip(*gauss_hermite(15, variance.dtype, variance.device), strict=True)
     return torch.stack([log_prob(sd * node) + log_weight for node, log_weight in rule]).logsumexp(0)
+
+
+def log_grid_mass(variance: Tensor) -> Tensor:
+    """The log of the sum of a centred normal density over the whole numbers, which is 0 unless it is narrow."""
+    # By Poisson's formula the sum has two series, and each needs three terms on its own side of 1 ÷ 2π.
+    ratio = 2 * math.pi * variance
+    wide = ratio.where(ratio >= 1, 1 / ratio)
+    return (2 * (-math.pi * wide).exp() + 2 * (-4 * math.pi * wide).exp()).log1p() - ratio.where(ratio < 1, 1).log() / 2

@@ -21,7 +21,7 @@ from latentsurvey.kernels.derivatives import gradients
 from latentsurvey.kernels.mixture import projected_contrasts
 from latentsurvey.kernels.quadrature import even_grid
 from latentsurvey.program.mixture import TraitDistribution, add_up
-from latentsurvey.program.states import Space, States, monomials
+from latentsurvey.program.states import Space, States, axis_tables, monomials
 from latentsurvey.program.table import Table
 from latentsurvey.program.terms import Term
 
@@ -64,9 +64,7 @@ class Importance(Space):
         return even_grid(self.spacing, self.reach, self.reference.device)[0]
 
     def tables(self, terms: Sequence[Term]) -> list[Table]:
-        points, zeros = self._nodes.expand(self.traits, -1), torch.zeros_like(self._nodes)
-        own = ([term for term in terms if term.knots and tuple(term.dimensions) == (t,)] for t in range(self.traits))
-        return [Table(tabled, points, zeros) for tabled in own]
+        return axis_tables(terms, self._nodes, self.traits)
 
     @cached_property
     def _lookups(self) -> list[tuple[Table, Tensor]]:

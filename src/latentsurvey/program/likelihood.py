@@ -19,6 +19,11 @@ T = TypeVar("T")
 _STRIP = 96
 
 
+def slices(length: int, most: int) -> Iterator[slice]:
+    """Consecutive pieces of at `most` so many, and of at least one."""
+    return (slice(start, start + max(1, most)) for start in range(0, length, max(1, most)))
+
+
 @dataclass
 class Room:
     """The elements that the largest array of a chunk may have: within a CPU's cache, or enough to fill a GPU."""
@@ -160,8 +165,7 @@ class Likelihood(ABC):
     def _total(self, values: Tensor, rows: Data, dtype: torch.dtype, gradient: bool) -> tuple[Tensor, Tensor]:
         total, slope = values.new_zeros(len(values), dtype=torch.float64), torch.zeros_like(values)
         for chunk in rows.chunks(self.room.rows(self.depth * len(values), least=1024)):
-            step = max(1, 4 * self.room.elements // (self.depth * len(chunk)))
-            for part in (slice(start, start + step) for start in range(0, len(values), step)):
+            for part in slices(len(values), 4 * self.room.elements // (self.depth * len(chunk))):
                 # Rounding in single precision is shared among rows, and would add up over many.
                 counted = partial(self.counted, rows=chunk, dtype=torch.float64 if rows.total > 2e4 else dtype)
                 gained = value_and_gradient(counted, values[part]) if gradient else (counted(values[part]), 0)

@@ -12,7 +12,7 @@ from latentsurvey.data.rows import Data, Rows
 from latentsurvey.kernels.mixture import draw_index, exponentiate_
 from latentsurvey.program.information import Louis
 from latentsurvey.program.layout import Layout
-from latentsurvey.program.likelihood import Derivatives, Likelihood, Room
+from latentsurvey.program.likelihood import Derivatives, Likelihood, Room, slices
 from latentsurvey.program.states import Space, States
 from latentsurvey.program.table import Table
 from latentsurvey.program.terms import Chosen, Term
@@ -70,10 +70,7 @@ class Mixture(Likelihood):
             + 8 * sum(term.items * term.effort for term in self.direct)
             + 5 * len(self.tables) * (len(self.tables) > 1)
         )
-        tabled = sum(
-            len(t.log_weights) * term.items * term.knots * term.effort for t in self.tables for term in t.terms
-        )
-        return len(rows) * (self.space.size * per_state + cells / 20) + 15 * tabled
+        return len(rows) * (self.space.size * per_state + cells / 20) + sum(table.cost for table in self.tables)
 
     def finer(self) -> "Mixture | None":
         space = self.space.finer()
@@ -147,8 +144,7 @@ class Mixture(Likelihood):
             features, counts = [table.features(chunk, dtype) for table in self.tables], chunk.counts.to(dtype)
             if len(self.log_units):
                 total += self._log_scale(chunk) @ chunk.counts
-            step = max(1, self.room.elements // (self.depth * len(chunk)))
-            for part in (slice(start, start + step) for start in range(0, len(values), step)):
+            for part in slices(len(values), self.room.elements // (self.depth * len(chunk))):
                 if not part.start or self.space.follows_values:
                     states = self.space.states(chunk, cast[part])
                 weights = self.tabled([own[part] for own in rounded], features, states)

@@ -52,6 +52,12 @@ def monomials(points: Tensor, degree: int) -> Iterator[Tensor]:
             yield functools.reduce(torch.mul, factors)
 
 
+def axis_tables(terms: Sequence[Term], nodes: Tensor, traits: int) -> list[Table]:
+    """For each trait, a table on `nodes` of the tabled terms that read no other."""
+    own = ([term for term in terms if term.knots and tuple(term.dimensions) == (t,)] for t in range(traits))
+    return [Table(tabled, nodes.expand(traits, -1), torch.zeros_like(nodes)) for tabled in own]
+
+
 class Space(ABC):
     """A way to sum over a latent variable.
 
@@ -96,12 +102,19 @@ class _Shared(Space):
 
 
 class Grid(_Shared):
-    """One or two traits on evenly spaced nodes within `reach` of zero, weighted by the standard normal density."""
+    """One or two traits on evenly spaced nodes within `reach` of zero, weighted by the standard normal density.
+
+    Attributes
+    ----------
+    axis : the nodes of one trait.
+    cells : each state's place in the square of those, whose corners are left out.
+    """
 
     def __init__(self, traits: int, spacing: float, reach: float, device: torch.device) -> None:
-        nodes = even_grid(spacing, reach, device)[0]
-        points = torch.stack(torch.meshgrid(*[nodes] * traits, indexing="ij")).flatten(1)
-        points = points[:, points.norm(dim=0) <= nodes[-1] * (1 + 1e-9)]
+        self.axis = even_grid(spacing, reach, device)[0]
+        square = torch.stack(torch.meshgrid(*[self.axis] * traits, indexing="ij")).flatten(1)
+        self.cells = (square.norm(dim=0) <= self.axis[-1] * (1 + 1e-9)).nonzero()[:, 0]
+        points = square[:, self.cells]
         super().__init__(points, traits * math.log(spacing / math.sqrt(2 * math.pi)) - points.square().sum(0) / 2)
         self.traits, self.spacing, self.reach = traits, spacing, reach
 

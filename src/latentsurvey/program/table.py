@@ -27,6 +27,11 @@ class Table:
     def width(self) -> int:
         return sum(self.sizes)
 
+    @property
+    def cost(self) -> float:
+        """The work of the entries and their gradient, as `Likelihood.cost` counts it."""
+        return 15 * len(self.log_weights) * sum(term.items * term.knots * term.effort for term in self.terms)
+
     def entries(self, values: Tensor) -> Tensor:
         """(..., nodes, features)"""
         shape = (*values.shape[:-1], len(self.log_weights), -1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from latentsurvey.data.rows import Rows
 from latentsurvey.kernels.linalg import correlation_matrix
 from latentsurvey.kernels.mixture import one_hot
+from latentsurvey.kernels.quadrature import log_grid_mass
 from latentsurvey.program.covariates import Covariates, Groups
 from latentsurvey.program.layout import Layout
 from latentsurvey.program.names import Name
@@ -28,6 +29,7 @@ class TraitTerm(Term):
     coefficients : (traits, covariates) positions.
     correlations : positions of the entries below the diagonal.
     quadratic : positions of the weight of each product of two traits in the log-density, and of its constant.
+    spacing : of the grid on which two traits are summed.
     """
 
     traits: int
@@ -38,6 +40,7 @@ class TraitTerm(Term):
     coefficients: Tensor
     correlations: Tensor
     quadratic: Tensor
+    spacing: float | None = None
 
     @property
     def items(self) -> int:
@@ -80,6 +83,11 @@ class TraitTerm(Term):
         if not rest:
             return log_ratio - standard.square().sum(-4) / 2
         *weights, constant = rest[0].unbind(-4)
+        if self.spacing:
+            # As the correlation nears 1, the density piles up on the diagonal's nodes. Unless its sum is kept
+            # at 1, that raises every row's likelihood without bound.
+            across = 2 / (weights[1].abs() - 2 * weights[0]) * (1 if sd is None else sd.prod(-4))
+            constant = constant - log_grid_mass(across / self.spacing**2)
         log_ratio = log_ratio + constant
         for weight, (one, other) in zip(
             weights, itertools.combinations_with_replacement(standard.unbind(-4), 2), strict=True

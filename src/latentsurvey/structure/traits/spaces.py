@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from latentsurvey.program.conditioned import Conditioned
 from latentsurvey.program.importance import Importance
 from latentsurvey.program.likelihood import Likelihood, Room
 from latentsurvey.program.mixture import Mixture
+from latentsurvey.program.separable import Separable, is_separable
 from latentsurvey.program.states import Grid, Space
 from latentsurvey.structure import nodes
 from latentsurvey.structure.context import unknown_levels
@@ -44,8 +46,12 @@ class Integrator:
         return self._meeting.setdefault(unknown, tuple(term.meeting(unknown) for term in self._terms))
 
     def _mixture(self, items: Sequence[PredictorTerm], space: Space) -> Mixture:
-        terms = [*filter(None, [self._distribution]), *items]
-        return Mixture(terms, space, self._log_units, self._room, self._distribution)
+        distribution = self._distribution
+        if distribution is not None and isinstance(space, Grid) and space.traits == 2:
+            distribution = replace(distribution, spacing=space.spacing)
+        terms = [*filter(None, [distribution]), *items]
+        kind = Separable if is_separable(space, self._distribution, items) else Mixture
+        return kind(terms, space, self._log_units, self._room, self._distribution)
 
     def _information(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each draw: the steepest slope, and the most that categorical and continuous items can tell of a trait."""
