@@ -18,9 +18,8 @@ def _against_table(run: Run, program: TabularProgram, outcome: Outcome) -> dict[
     # Uncorrected, the statistics would invite a test that assumes simple random sampling.
     if cells > rao_scott.MAX_CELLS or not (found := table_fit(program, outcome.values, run.rows)):
         return {}
-    factor = (found["df"] > 0 and rao_scott.correction(run, program, outcome.values)) or outcome.metrics[
-        "design_effect"
-    ]
+    own = rao_scott.correction(run, program, outcome.values) if found["df"] > 0 else None
+    factor = own or outcome.metrics["design_effect"]
     return found | {"l2": found["l2"] / factor, "x2": found["x2"] / factor, "rao_scott_correction": factor}
 
 

@@ -1,4 +1,4 @@
-"""The table of estimates, and the tables that rearrange it."""
+"""The table of estimates."""
 
 from typing import Any
 

@@ -1,6 +1,5 @@
 """The results of fitting class models."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from latentsurvey.analysis.classes import bootstrap, conditions, contrasts, corrections, profile, sensitivity, transfer
 from latentsurvey.analysis.classes.study import Study, Survey
 from latentsurvey.analysis.error_rates import error_rates
+from latentsurvey.analysis.intervals import design_df
 from latentsurvey.data import source
 from latentsurvey.data.labels import Label
 from latentsurvey.data.options import DataOptions
@@ -18,13 +18,9 @@ from latentsurvey.design.spec import Design
 from latentsurvey.errors import InputError
 from latentsurvey.inference.options import FitOptions
 from latentsurvey.inference.run import Run
-from latentsurvey.results.fit import Fit
+from latentsurvey.results.fit import Fit, listed
 from latentsurvey.results.problem import Problem
 from latentsurvey.structure.classes.program import ClassProgram
-
-
-def _listed(columns: str | Sequence[str]) -> list[str]:
-    return [columns] if isinstance(columns, str) else list(columns)
 
 
 class ClassFit(Fit):
@@ -34,10 +30,6 @@ class ClassFit(Fit):
     """
 
     _program: ClassProgram
-
-    @property
-    def _df(self) -> float:
-        return self.metrics.get("design_df", math.inf)
 
     @property
     def _deviations(self) -> torch.Tensor:
@@ -51,11 +43,6 @@ class ClassFit(Fit):
     @property
     def _rerun_options(self) -> FitOptions:
         return self.options.model_copy(update={"device": str(self._program.device), "distributed": False})
-
-    def _data(self, data: Any) -> Any:
-        if data is None and self._source is None:
-            raise InputError("A saved fit holds no respondents. Pass the data.")
-        return self._source if data is None else data
 
     def _study(self, data: Any) -> Study:
         data, reading = self._data(data), self.data_options.model_copy(update={"stream": False})
@@ -112,7 +99,9 @@ class ClassFit(Fit):
         A numeric covariate that is left out is at its mean. A categorical one, like the group, takes each level.
         """
         bayesian = self.options.method != "mle"
-        return conditions.rates_at(self._program, self._outcome, self._summary, values, bayesian, self._df)
+        return conditions.rates_at(
+            self._program, self._outcome, self._summary, values, bayesian, design_df(self.metrics)
+        )
 
     def contrasts(self) -> pd.DataFrame:
         """Differences in error rates between indicators, and between groups for one indicator, the clearest first.
@@ -130,7 +119,7 @@ class ClassFit(Fit):
         other for ``"false_positive"``, and class k of three or more for ``"misclassified[k]"``. The peers are the
         members who answered correctly. `by` gives a distribution for each level of other columns.
         """
-        return profile.profile(self._study(data), item, variable, error, _listed(by))
+        return profile.profile(self._study(data), item, variable, error, listed(by))
 
     def corrected(
         self,
@@ -151,7 +140,7 @@ class ClassFit(Fit):
         method
             The three-step ``"bch"`` or ``"ml"``, or ``"two-step"``. The last two take the outcome to be normal.
         """
-        return corrections.corrected(self._study(data), _listed(by), outcome, method)
+        return corrections.corrected(self._study(data), listed(by), outcome, method)
 
     def apply_rates(
         self,
@@ -177,7 +166,9 @@ class ClassFit(Fit):
         program, options = self._program, DataOptions(**dict(self.data_options.for_new_data()) | reading)
         indicator = transfer.find_indicator(program, item, group)
         later = transfer.read_survey(survey, indicator.unit.item, options, design)
-        return transfer.apply_rates(program, indicator, self._summary, self._deviations, self._df, later, _listed(by))
+        return transfer.apply_rates(
+            program, indicator, self._summary, self._deviations, design_df(self.metrics), later, listed(by)
+        )
 
     def sensitivity(
         self,

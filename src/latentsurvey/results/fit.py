@@ -33,6 +33,12 @@ from latentsurvey.results.problem import as_rows
 if TYPE_CHECKING:
     from latentsurvey.results.plots import Plots
 
+NO_RESPONDENTS = "A saved fit holds no respondents. Pass the data."
+
+
+def listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
 
 @dataclass(eq=False, repr=False)
 class Fit:
@@ -81,12 +87,17 @@ class Fit:
         draws = torch.cat([outcome.reported[: len(effects)], effects], 1).numpy(force=True)
         return pd.DataFrame(draws, columns=self._summary.index).loc[:, self._summary["status"] != "not estimated"]
 
+    def _data(self, data: Any) -> Any:
+        if data is None and self._source is None:
+            raise InputError(NO_RESPONDENTS)
+        return self._source if data is None else data
+
     def _pieces(self, data: Any, keep: Sequence[str], reading: dict[str, Any]) -> Iterator[tuple[Rows, pd.DataFrame]]:
         """The rows of some data in their order, each piece with its columns `keep` on its index."""
         known, options = self._program.nonresponse.observed, self.data_options.for_new_data()
         if data is None:
             if self._fitted_data is None:
-                raise InputError("A saved fit holds no respondents. Pass the data.")
+                raise InputError(NO_RESPONDENTS)
             if isinstance(self._fitted_data, Path):
                 data, options = self._fitted_data, self.data_options.model_copy(update={"counts": None})
             elif keep or reading:

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from latentsurvey.analysis.placing import strata_labels
 from latentsurvey.data import coding, source, stream
 from latentsurvey.data.blocks import Collector
 from latentsurvey.data.coding import Coded, Coding
@@ -177,7 +178,7 @@ class Problem:
             raise InputError(f"{self.describe_lacking()} Fill them in, or set drop_missing = true.")
         sampling = None
         if self.design:
-            strata = self._coding.factors[len(levels)].labels if self.design.strata else ["(the whole sample)"]
+            strata = strata_labels(self.design, self.nonresponse.observed, self._coding)
             census = Census.merged(self.ranks.gather(censuses[0]))
             sampling = Sampling(Sample(self.design, census, strata, len(self._columns.replicates)), self._variance)
         device = choose_device(self.options.device, sum(self.ranks.gather(kept.rows)) * len(self._coding.items))

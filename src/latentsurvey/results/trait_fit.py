@@ -8,18 +8,15 @@ import pandas as pd
 import torch
 
 from latentsurvey.analysis.item_table import item_table
-from latentsurvey.analysis.traits import dif, information, interviewers, plausible, predictive, rescaling, residuals
+from latentsurvey.analysis.traits import information, interviewers, plausible, predictive, rescaling, residuals
 from latentsurvey.data.columns import Selection
 from latentsurvey.data.labels import Label
 from latentsurvey.errors import InputError
-from latentsurvey.results.fit import Fit
+from latentsurvey.results.fit import Fit, listed
+from latentsurvey.results.refitting import differential_functioning
 from latentsurvey.results.rescaled import Rescaled
 from latentsurvey.results.respondents import respondents
 from latentsurvey.structure.traits.program import TraitProgram
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 class TraitFit(Fit):
@@ -57,7 +54,7 @@ class TraitFit(Fit):
             people, values = respondents(self, data, reading), torch.cat([outcome.values[None], outcome.joint_draws])
             squares = float(people.rows.counts @ people.placement.weights) / (rows := people.fitted()).total ** 2
             means = rescaling.sample_means(program, values, rows, squares, seed)
-        maps = rescaling.trait_maps(program, table, _listed(item), means)
+        maps = rescaling.trait_maps(program, table, listed(item), means)
         new, posterior = rescaling.transformed(program, table, maps), self.options.method != "mle"
         estimates = {program.traits[at]: (float(origin[0]), float(unit[0])) for at, (origin, unit) in maps.items()}
         return Rescaled(
@@ -88,7 +85,7 @@ class TraitFit(Fit):
     ) -> pd.DataFrame:
         """A linear regression of plausible values on the model's `covariates` or `groups`, like `group_means`."""
         people = respondents(self, data, reading)
-        return plausible.regression(self._program, self._outcome, people, _listed(terms), draws, seed)
+        return plausible.regression(self._program, self._outcome, people, listed(terms), draws, seed)
 
     def dif(
         self,
@@ -113,35 +110,9 @@ class TraitFit(Fit):
         anchors
             Items known to work alike in all groups. All others are then freed together, in one fit.
         """
-        model, groups, known = self.model, groups or self.model.groups, self.model.columns()
-        if (data := self._source if data is None else data) is None:
-            raise InputError("A saved fit holds no respondents. Pass the data.")
         if self._program.rotation:
             raise InputError("`dif` needs a confirmatory model. Give `traits` their items.")
-        if groups is None or model.groups not in (None, groups) or model.measurement == "separate":
-            raise InputError(
-                "`dif` needs one column of `groups`, the model's if it has any, with shared `measurement`."
-            )
-        apart = [] if isinstance(model.measurement, str) else model.measurement
-        held = [] if anchors is None else model.own_items(anchors, known, "anchors")
-        wanted = [
-            name for name in model.own_items(known if items is None else items, known, "items") if name not in held
-        ]
-        sets = [[name for name in known if name not in held]] if held else [[name] for name in wanted]
-        # The groups' own means take the place of their coefficients.
-        changes = {"groups": groups, "covariates": [term for term in model.covariates if term != groups]}
-        settings: dict[str, Any] = dict(self.data_options)
-        settings |= {"method": "mle", "device": self.options.device, "seed": self.options.seed}
-        settings["categorical"] = [name for name in _listed(self.data_options.categorical) if name != groups]
-        found: dict[tuple[str, str], dict[str, Any]] = {}
-        for freed in sets:
-            wider = model.model_copy(update=changes | {"measurement": _listed([*apart, *freed])})
-            fit = wider.fit(data, design=self.design, start=self._summary, **settings)
-            rows = respondents(fit, None, {}).rows
-            records = dif.compare_groups(fit._program, fit._outcome, fit._summary, fit.metrics, rows)
-            found |= {(own["item"], own["group"]): own for own in records if own["item"] in freed}
-        ordered = [own for name in wanted for (item, _), own in found.items() if item == name]
-        return pd.DataFrame(ordered, columns=["item", "group", *dif.COLUMNS]).set_index(["item", "group"])
+        return differential_functioning(self, self._data(data), groups, items, anchors)
 
     def item_information(
         self, at: Sequence[float] | None = None, *, trait: str | None = None, group: Label | None = None

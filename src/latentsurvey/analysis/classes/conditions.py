@@ -10,14 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.classes.intervals import COLUMNS, multiplier
 from latentsurvey.analysis.classes.study import class_log_joint
+from latentsurvey.analysis.intervals import COLUMNS, central_limits
 from latentsurvey.analysis.simulation import blank_rows
 from latentsurvey.data.columns import select
 from latentsurvey.data.rows import Rows
 from latentsurvey.errors import InputError
 from latentsurvey.inference.run import Outcome
-from latentsurvey.inference.sandwich import Z
 from latentsurvey.program.covariates import gaps
 from latentsurvey.program.names import Name
 from latentsurvey.program.nonresponse import item_rows
@@ -73,8 +72,7 @@ def _describe(chances: Tensor, bayesian: bool, df: float) -> list[float]:
     estimate = float(draws.mean() if bayesian else chances[0])
     if not bayesian and min(estimate, 1 - estimate) < 1e-6:
         return [estimate, np.nan, np.nan, np.nan]
-    lower, middle, upper = logits.quantile(logits.new_tensor([0.025, 0.5, 0.975]))
-    limits = (middle + (torch.stack([lower, upper]) - middle) * float(multiplier(df)) / Z).sigmoid()
+    limits = torch.from_numpy(central_limits(logits.numpy(force=True), df)).sigmoid()
     return [estimate, float(draws.std()), *limits.tolist()]
 
 

@@ -4,8 +4,8 @@ import itertools
 import math
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from latentsurvey.analysis.classes.rates import error_names
@@ -17,14 +17,14 @@ _NUMBERS = ["rate", "other_rate", "difference", "lower", "upper", "z"]
 
 
 class _Rate(NamedTuple):
-    """`below` and `above` are the lengths of the two arms of its interval."""
+    """`below` and `above` are the lengths of the two arms of its interval, and its `draws` are centred."""
 
     item: str
     group: str | None
     estimate: float
     below: float
     above: float
-    draws: Tensor
+    draws: np.ndarray
 
 
 def _rates(program: ClassProgram, summary: pd.DataFrame, deviations: Tensor, truth: int) -> list[_Rate]:
@@ -34,7 +34,7 @@ def _rates(program: ClassProgram, summary: pd.DataFrame, deviations: Tensor, tru
         name = own.responses[truth][program.meanings[own.unit.place][truth]]
         right, lower, upper, status = summary.loc[[str(name)], ["estimate", "lower", "upper", "status"]].iloc[0]
         if status in ("ok", "boundary"):
-            draws = -program.reported(deviations, [name])[:, 0]
+            draws = -program.reported(deviations, [name])[:, 0].numpy(force=True)
             rates.append(_Rate(own.unit.item.name, own.unit.label, 1 - right, upper - right, right - lower, draws))
     return sorted(rates, key=lambda rate: -rate.estimate)
 
@@ -44,7 +44,8 @@ def _difference(high: _Rate, low: _Rate) -> list[float]:
 
     So it is as lopsided as they are near zero, and it has a design's degrees of freedom if they do.
     """
-    correlation = float(torch.corrcoef(torch.stack([high.draws, low.draws]))[0, 1].nan_to_num(0))
+    spreads = math.sqrt((high.draws @ high.draws) * (low.draws @ low.draws))
+    correlation = high.draws @ low.draws / spreads if spreads else 0.0
     down, up = (
         math.sqrt(max(one**2 + other**2 - 2 * correlation * one * other, 1e-300))
         for one, other in ((high.below, low.above), (high.above, low.below))
@@ -60,7 +61,7 @@ def contrasts(program: ClassProgram, summary: pd.DataFrame, deviations: Tensor) 
         for high, low in itertools.combinations(_rates(program, summary, deviations, truth), 2)
         if high.item == low.item or len({high.group, low.group} - {None}) < 2
         # Rates that are tied have no contrast.
-        if not torch.allclose(high.draws, low.draws, rtol=0, atol=1e-12)
+        if np.abs(high.draws - low.draws).max() > 1e-12
     ]
     table = pd.DataFrame(records, columns=[*_NAMES, *_NUMBERS]).sort_values("z", ascending=False, ignore_index=True)
     return table if program.context.common.separate else table.drop(columns=["group", "other_group"])

@@ -12,9 +12,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.classes.intervals import wald_table
 from latentsurvey.analysis.classes.linearisation import Totals, linearised
 from latentsurvey.analysis.classes.study import Cells, Study
+from latentsurvey.analysis.intervals import wald_table
 from latentsurvey.data.columns import Header
 from latentsurvey.errors import ConvergenceWarning, InputError
 from latentsurvey.kernels.derivatives import Function

@@ -7,10 +7,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.classes.intervals import wald_table
 from latentsurvey.analysis.classes.linearisation import Totals, linearised
 from latentsurvey.analysis.classes.rates import error_names, indicator_place
 from latentsurvey.analysis.classes.study import Study
+from latentsurvey.analysis.intervals import wald_table
 from latentsurvey.errors import InputError
 from latentsurvey.kernels.derivatives import Function
 from latentsurvey.program.nonresponse import item_rows

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from latentsurvey.analysis.classes.intervals import COLUMNS
+from latentsurvey.analysis.intervals import COLUMNS
 from latentsurvey.data.columns import select
 from latentsurvey.data.labels import Label, key
 from latentsurvey.errors import InputError

@@ -9,18 +9,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from latentsurvey.analysis import placing
 from latentsurvey.analysis.classes.corrections import axes, class_table
-from latentsurvey.analysis.classes.intervals import wald_table
 from latentsurvey.analysis.classes.linearisation import jacobians
 from latentsurvey.analysis.classes.rates import indicator_place
 from latentsurvey.analysis.classes.study import Survey
+from latentsurvey.analysis.intervals import wald_table
 from latentsurvey.data import coding, source
 from latentsurvey.data.labels import Label, key, listing
 from latentsurvey.data.options import DataOptions
 from latentsurvey.data.ranks import ALONE
 from latentsurvey.data.rows import CPU, Rows
-from latentsurvey.design.columns import DesignColumns
-from latentsurvey.design.sample import Census, Sample
 from latentsurvey.design.spec import Design
 from latentsurvey.errors import InputError
 from latentsurvey.inference.run import Sampling
@@ -41,31 +40,20 @@ def find_indicator(program: ClassProgram, item: str, group: Label | None) -> Ind
 
 def read_survey(data: Any, item: coding.ItemCoding, reading: DataOptions, design: Design | None) -> Survey:
     """The answers to one item, coded as in the fit."""
-    columns = DesignColumns(Design(), [])
-
-    def choose(header: list[str]) -> list[str]:
-        nonlocal columns
-        columns = DesignColumns(design or Design(), header)
-        return list(dict.fromkeys([item.name, *filter(None, [reading.counts]), *columns.factors, *columns.numbers]))
+    known = coding.Coding(items=[item], factors=[])
+    whole, coded = placing.read(known, design or Design(), data, reading)
 
     def read(names: list[str]) -> pd.DataFrame:
         return source.load(data, reading, lambda _: names)
 
-    frame = source.load(data, reading, choose)
-    coded = coding.apply(coding.Coding(items=[item], factors=[]), frame, reading)
-    rows = Rows.from_numpy(coded.codes, coded.values, coded.factors, coded.numbers, coded.counts)
+    rows = Rows.from_numpy(coded.codes, coded.values, coded.factors[:0], coded.numbers[:0], coded.counts)
     rows = replace(rows, counts=rows.counts * rows.is_informative())
     if not rows.total:
         raise InputError(f"Nobody in the data answered {item.name!r}.")
     if design is None:
         return Survey(rows, None, read)
-    learned, coded = coding.learn(frame, [], columns.factors, reading, columns.numbers)
-    placement, lacking = columns.place(coded, rows.is_informative(), learned.factors)
-    if lacking and not reading.drop_missing:
-        raise InputError(f"Some respondents lack {listing(lacking)}. Fill them in, or set drop_missing = true.")
-    rows = replace(rows, counts=rows.counts * placement.weights)
-    strata = learned.factors[0].labels if design.strata else ["(the whole sample)"]
-    sample = Sample(design, Census.of(rows, placement, []), strata, len(columns.replicates))
+    rows, placement, bind = placing.placed(rows, known, whole, coded, design, reading.drop_missing)
+    sample = bind()
     variance = partial(sample.variance, [(rows, placement)], device=CPU, ranks=ALONE)
     return Survey(replace(rows, counts=rows.counts * sample.scale), Sampling(sample, variance), read)
 

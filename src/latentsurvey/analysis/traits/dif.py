@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from latentsurvey.analysis.intervals import design_df, multiplier
 from latentsurvey.analysis.traits.curves import Curves, curves
-from latentsurvey.analysis.traits.intervals import critical_multiple
 from latentsurvey.analysis.traits.posteriors import normal_points
 from latentsurvey.data.rows import Rows
 from latentsurvey.inference.run import Outcome
@@ -44,7 +44,7 @@ def _population(program: TraitProgram, values: Tensor, rows: Rows, group: int) -
     return ((means @ shares)[:, None] + root @ normal_points(len(means), _PAIRS, values))[..., None]
 
 
-def _wald(difference: Tensor, draws: Tensor, design_df: float | None) -> dict[str, float]:
+def _wald(difference: Tensor, draws: Tensor, sampling_df: float) -> dict[str, float]:
     """Parameters that are tied or fixed across the groups do not count. Under a design it is Korn and Graubard's F."""
     from scipy.special import chdtrc, fdtrc  # slow to import
 
@@ -53,13 +53,13 @@ def _wald(difference: Tensor, draws: Tensor, design_df: float | None) -> dict[st
         return {"statistic": math.nan, "df": 0, "p_value": math.nan}
     covariance = draws[:, free].T.cov(correction=0).view(df, df)
     statistic = float(difference[free] @ torch.linalg.pinv(covariance, hermitian=True) @ difference[free])
-    left = 0.0 if design_df is None else design_df - df + 1
-    p_value = chdtrc(df, statistic) if design_df is None else fdtrc(df, left, statistic * left / (design_df * df))
+    left = sampling_df - df + 1
+    p_value = chdtrc(df, statistic) if math.isinf(left) else fdtrc(df, left, statistic * left / (sampling_df * df))
     return {"statistic": statistic, "df": df, "p_value": float(p_value)}
 
 
 def _sizes(
-    term: PredictorTerm, pair: list[int], unit: float, values: Tensor, draws: Tensor, points: Tensor, critical: float
+    term: PredictorTerm, pair: list[int], unit: float, values: Tensor, draws: Tensor, points: Tensor, df: float
 ) -> dict[str, float]:
     """How the expected answers of the term's items `pair`, the reference and the other, differ over `points`."""
 
@@ -73,12 +73,13 @@ def _sizes(
         return {"absolute_difference": float((one - other).abs().sum(0).mean() / 2)}
     spread = (at.variance[:, 0].mean() + at.mean[:, 0].var(correction=0)).sqrt()
     sd = unit * float(gap(curves(term, draws, points)).mean(1).std())
+    margin = float(multiplier(df)) * sd
     difference, absolute = unit * float(gap(at).mean()), float(gap(at).abs().mean())
     return {
         "difference": difference,
         "sd": sd,
-        "lower": difference - critical * sd,
-        "upper": difference + critical * sd,
+        "lower": difference - margin,
+        "upper": difference + margin,
         "absolute_difference": unit * absolute,
         "effect_size": absolute / float(spread),
     }
@@ -89,7 +90,7 @@ def compare_groups(
 ) -> Iterator[dict[str, Any]]:
     """A record for each separate item in each group but the first that was asked it."""
     layout, populations = program.layout, dict[int, Tensor]()
-    few, critical = outcome.joint_draws[:: max(1, len(outcome.effects) // _DRAWS)], critical_multiple(metrics)
+    few, df = outcome.joint_draws[:: max(1, len(outcome.effects) // _DRAWS)], design_df(metrics)
     for term, block in zip(program.terms, program.blocks, strict=True):
         references: dict[int, int] = {}
         for at, measure in enumerate(block):
@@ -105,8 +106,8 @@ def compare_groups(
             first, second = layout.positions(one), layout.positions(other)
             difference, draws = (own[..., second] - own[..., first] for own in (outcome.values, outcome.draws))
             record = {"item": unit.item.name, "group": unit.label, "reference": block[pair[0]].unit.label}
-            sizes = _sizes(term, pair, unit.item.sd, outcome.values, few, populations[unit.group], critical)
-            test = _wald(difference, draws, metrics.get("design_df"))
+            sizes = _sizes(term, pair, unit.item.sd, outcome.values, few, populations[unit.group], df)
+            test = _wald(difference, draws, df)
             boundary = (summary.loc[[str(name) for name in (*one, *other)], "status"] == "boundary").any()
             status = "not converged" if not metrics["converged"] else "boundary" if boundary else "ok"
             if status != "ok":

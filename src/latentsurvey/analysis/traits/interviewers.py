@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.traits.intervals import describe
+from latentsurvey.analysis.intervals import describe
 from latentsurvey.errors import InputError
 from latentsurvey.inference.run import Outcome
 from latentsurvey.program.names import Name

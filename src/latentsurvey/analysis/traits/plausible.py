@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from latentsurvey.analysis.intervals import multiplier
 from latentsurvey.analysis.traits.posteriors import posteriors
 from latentsurvey.analysis.traits.respondents import Respondents
 from latentsurvey.data.rows import CPU, Rows
@@ -87,8 +88,6 @@ def _combined(
     seed: int,
 ) -> pd.DataFrame:
     """Rubin's rules, with Barnard and Rubin's degrees of freedom."""
-    from scipy.special import stdtrit  # slow to import
-
     people, complete = respondents.one_by_one(), respondents.design.df
     squares = torch.stack([((x := design(rows)) * rows.counts) @ x.T for rows in people.rows.chunks(_CHUNK)]).sum(0)
     # A group with nobody in it has no estimate, and leaves the others' as they are.
@@ -103,7 +102,7 @@ def _combined(
     estimate, sampling, imputation = estimates.mean(0), variances.mean(0), (1 + 1 / count) * estimates.var(0, ddof=1)
     sd, share = np.sqrt(sampling + imputation), imputation / (sampling + imputation)
     df = 1 / (share**2 / (count - 1) + (complete + 3) / ((complete + 1) * complete * np.maximum(1 - share, 1e-9)))
-    margin = stdtrit(df, 0.975) * sd
+    margin = multiplier(df) * sd
     columns = {"estimate": estimate, "sd": sd, "lower": estimate - margin, "upper": estimate + margin, "df": df}
     index = pd.MultiIndex.from_product([program.traits, names], names=["trait", names.name])
     table = pd.DataFrame(columns | {"sampling_sd": sampling**0.5, "imputation_sd": imputation**0.5}, index)

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.traits.intervals import describe
+from latentsurvey.analysis.intervals import describe
 from latentsurvey.analysis.traits.posteriors import posteriors
 from latentsurvey.data.rows import Rows
 from latentsurvey.errors import InputError
@@ -71,13 +71,9 @@ def transformed(program: TraitProgram, table: pd.DataFrame, maps: Maps) -> dict[
     new: dict[Name, np.ndarray] = {}
 
     def current(name: Name, otherwise: float = np.nan) -> np.ndarray:
-        return (
-            new[name]
-            if name in new
-            else table[str(name)].to_numpy()
-            if str(name) in table
-            else np.full(len(table), otherwise)
-        )
+        if name in new:
+            return new[name]
+        return table[str(name)].to_numpy() if str(name) in table else np.full(len(table), otherwise)
 
     names = [quantity.name for quantity in program.quantities if quantity.estimated]
     for trait, (origin, unit) in maps.items():
@@ -122,6 +118,5 @@ def rescaled_summary(
     order = [*summary.index, *(name for name in numbers.index if name not in summary.index)]
     whole = pd.concat([summary.drop(index=numbers.index, errors="ignore"), numbers.join(parts)]).loc[order]
     draws = pd.concat([table.drop(columns=changed.columns, errors="ignore"), changed], axis=1)
-    return whole.rename_axis("parameter"), draws[[name for name in order if name in draws]].iloc[1:].reset_index(
-        drop=True
-    )
+    draws = draws[[name for name in order if name in draws]].iloc[1:]
+    return whole.rename_axis("parameter"), draws.reset_index(drop=True)

@@ -1,20 +1,43 @@
 """Tables of estimates with 95% intervals."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from latentsurvey.inference.sandwich import Z
+
 COLUMNS = ["estimate", "sd", "lower", "upper"]
 PROPORTIONS = ("prevalence", "share", "misclassified", "correct")
 
 
+def design_df(metrics: Mapping[str, Any]) -> float:
+    return metrics.get("design_df", math.inf)
+
+
 def multiplier(df: "float | np.ndarray") -> np.ndarray:
     """Student's, which is the normal one for infinite degrees of freedom."""
+    if np.isposinf(df).all():
+        return np.full(np.shape(df), Z)
     from scipy.special import stdtrit  # slow to import
 
     return stdtrit(df, 0.975)
+
+
+def central_limits(draws: np.ndarray, df: float) -> np.ndarray:
+    """(2, columns): the central 95% of `draws` (draws, columns), widened about their median for a design's `df`."""
+    lower, middle, upper = np.quantile(draws, [0.025, 0.5, 0.975], axis=0)
+    return middle + multiplier(df) / Z * (np.stack([lower, upper]) - middle)
+
+
+def describe(draws: pd.DataFrame, peak: "pd.Series[float] | None", metrics: Mapping[str, Any]) -> pd.DataFrame:
+    """A summary's numbers for each column. The estimate is the mean, or the maximum-likelihood value `peak`."""
+    lower, upper = central_limits(draws.to_numpy(), design_df(metrics))
+    estimate = draws.mean() if peak is None else peak
+    return pd.DataFrame({"estimate": estimate, "sd": draws.std(ddof=0), "lower": lower, "upper": upper})
 
 
 def wald_table(
