@@ -16,7 +16,7 @@ from latentsurvey.analysis.classes import refits
 from latentsurvey.analysis.classes.replicates import replicates
 from latentsurvey.analysis.classes.residuals import Pairs
 from latentsurvey.analysis.classes.reweighted import Table
-from latentsurvey.analysis.table_fit import all_cells
+from latentsurvey.analysis.table_fit import _saturated, all_cells
 
 CARCINOMA = Path(__file__).parents[2] / "shared/data/carcinoma.csv"
 TWO = ls.LatentClass("A..D", classes=2)
@@ -50,6 +50,20 @@ def test_entropy_and_dissimilarity_follow_their_definitions(complete):
         1 - stats.entropy(posterior, base=2, axis=1) @ cells["observed"] / 800
     )
     assert fit.metrics["dissimilarity"] == pytest.approx((cells["observed"] - cells["expected"]).abs().sum() / 1600)
+
+
+@pytest.mark.parametrize("respondents", [30, 400])
+def test_the_saturated_model_is_that_of_plain_em_on_the_whole_table(respondents):
+    rng = np.random.default_rng(0)
+    answers = np.where(rng.random((5, respondents)) < 0.2, -1, rng.integers(3, size=(5, respondents)))
+    codes, counts = np.unique(answers, axis=1, return_counts=True)
+    cells = np.indices([3] * 5).reshape(5, 1, -1)
+    possible = ((codes[..., None] == cells) | (codes[..., None] < 0)).all(0).astype(float)
+    joint = np.full(3**5, 3.0**-5)
+    for _ in range(20_000):
+        joint *= (counts / respondents / (possible @ joint)) @ possible
+    found = _saturated(codes, counts.astype(float), np.full(5, 3))
+    assert counts @ np.log(found) == pytest.approx(counts @ np.log(possible @ joint), abs=1e-4)
 
 
 def test_few_starts_at_the_best_are_noted(complete):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.table_fit import all_cells
+from latentsurvey.analysis.table_fit import all_cells, side_by_side
 from latentsurvey.data.rows import Rows
 from latentsurvey.inference.run import Run
 from latentsurvey.kernels.derivatives import pushforward
@@ -33,16 +33,19 @@ def correction(run: Run, program: TabularProgram, values: Tensor) -> float | Non
     likelihood, layout = program.likelihood(values[None], cells), program.layout
     root = (likelihood.log_prob(values, cells) / 2).exp()[:, None]
 
+    (item, category), size = side_by_side(program), program.room.rows(len(cells))
+    has = (cells.codes[item] == category[:, None]).T.double()
+    in_group = (program.groups.of(cells)[:, None] == torch.arange(len(program.groups), device=values.device)) * root
+
     def scores(rows: Rows) -> Iterator[Tensor]:
-        for chunk in rows.chunks(4096):
-            same_group = program.groups.of(cells)[:, None] == program.groups.of(chunk)
-            possible = same_group.clone()
-            for cell, answer in zip(cells.codes, chunk.codes, strict=True):
-                possible &= (cell[:, None] == answer) | (answer < 0)
-            yield root * (possible / (root**2 * possible).sum(0).clamp_min(1e-300) - same_group.double())
+        for chunk in rows.chunks(size):
+            answers, own = chunk.codes[item], in_group.index_select(1, program.groups.of(chunk).clamp_min(0))
+            clashes = has @ ((answers >= 0) & (answers != category[:, None])).double()
+            possible = clashes.neg_().add_(1).clamp_min_(0).mul_(own)
+            yield possible.div_((root.T @ possible).clamp_min(1e-300)).sub_(own)
 
     def outer_products(rows: Rows) -> Tensor:
-        pairs = zip(scores(rows), rows.counts.split(4096), strict=False)
+        pairs = zip(scores(rows), rows.counts.split(size), strict=False)
         return sum(((block * counts) @ block.T for block, counts in pairs), root.new_zeros(len(root), len(root)))
 
     information, variance = run.rows.sum(outer_products), run.sampling.variance(scores, len(cells))

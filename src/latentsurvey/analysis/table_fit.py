@@ -6,36 +6,64 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentsurvey.analysis.squarem import leap
 from latentsurvey.data.rows import CPU, Data, Rows
 from latentsurvey.structure.tabular import TabularProgram
 
 # With missing answers the saturated model needs EM over every way to complete every row. Beyond these
 # sizes the table is far too sparse for L² or X² to mean anything.
 MAX_CELLS, MAX_COMPLETIONS = 1_000_000, 500_000
+# The share of the smallest count below which a cell of the saturated table is left out.
+_EMPTIED = 1e-9
 
 
-def _saturated(codes: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
-    """The probability of each distinct row of `codes` (items, rows) under the best joint distribution."""
-    gaps = codes < 0
-    if not gaps.any():
-        return counts / counts.sum()
-    if np.where(gaps, sizes[:, None], 1).prod(0).sum() > MAX_COMPLETIONS:
-        return None
-    row, cell = np.arange(len(counts)), np.zeros(len(counts), np.int64)
+def _completions(codes: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every pair of a row of `codes` (items, rows) and a cell of the table that it could be."""
+    row, cell = np.arange(codes.shape[1]), np.zeros(codes.shape[1], np.int64)
     for answers, size in zip(codes, sizes, strict=True):
         ways = np.where(answers[row] < 0, size, 1)
         which = np.arange(ways.sum()) - np.repeat(ways.cumsum() - ways, ways)
         row = np.repeat(row, ways)
         cell = np.repeat(cell, ways) * size + np.maximum(answers[row], 0) + which
-    cells, cell = np.unique(cell, return_inverse=True)
-    joint, before = np.full(len(cells), 1 / len(cells)), -np.inf
-    for _ in range(5000):
+    return row, cell
+
+
+def _among(kept: np.ndarray, row: np.ndarray, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs whose cells are `kept`, with those numbered afresh."""
+    stays = kept[cell]
+    return row[stays], (kept.cumsum() - 1)[cell[stays]]
+
+
+def _saturated(codes: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+    """The probability of each distinct row of `codes` (items, rows) under the best joint distribution."""
+    gaps, total = codes < 0, counts.sum()
+    if not gaps.any():
+        return counts / total
+    if np.where(gaps, sizes[:, None], 1).prod(0).sum() > MAX_COMPLETIONS:
+        return None
+    row, cell = _completions(codes, sizes)
+    # A cell that only one row could be serves it no better than any of its others, so each row needs one at most.
+    needed = np.bincount(cell) > 1
+    alone = np.bincount(row, needed[cell]) == 0
+    needed[cell[np.searchsorted(row, alone.nonzero()[0])]] = True
+    row, cell = _among(needed, row, cell)
+
+    def step(joint: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """The log-likelihood and the rows' probabilities at `joint`, and an EM step from there."""
         fitted = np.bincount(row, joint[cell])
-        height = counts @ np.log(fitted)
+        return counts @ np.log(fitted), fitted, joint * np.bincount(cell, (counts / total / fitted)[row])
+
+    joint, before = np.full(needed.sum(), 1 / needed.sum()), -np.inf
+    for _ in range(2000):
+        plain = step(first := step(joint)[2])
+        leapt = leap(*(torch.from_numpy(own)[None] for own in (joint, first, plain[2])))[0].numpy() + 1e-300
+        height, fitted, joint = max(plain, step(leapt / leapt.sum()), key=lambda found: found[0])
         if height - before < 1e-6:
             break
         before = height
-        joint *= np.bincount(cell, (counts / fitted)[row]) / counts.sum()
+        # In a sparse table most cells are emptied long before the others settle.
+        if (alive := joint * total > _EMPTIED * counts.min()).mean() < 0.8:
+            joint, (row, cell) = joint[alive], _among(alive, row, cell)
     return fitted
 
 
@@ -51,6 +79,14 @@ def _free_cells(codes: np.ndarray, sizes: np.ndarray) -> int:
         seen = np.flip(np.logical_or.accumulate(np.flip(seen, axis), axis), axis)
         terms = np.multiply.outer(terms, [1, size - 1])
     return int(terms[seen].sum()) - 1
+
+
+def side_by_side(program: TabularProgram) -> tuple[Tensor, Tensor]:
+    """For each answer to each categorical item, the item's row of `Rows.codes` and the answer's code."""
+    sizes = [len(item.labels) for item in program.coding.items if item.labels]
+    answers = [(at, category) for at, size in enumerate(sizes) for category in range(size)]
+    item, category = torch.tensor(answers, dtype=torch.int64, device=program.device).view(-1, 2).T
+    return item, category.to(torch.int8)
 
 
 def all_cells(program: TabularProgram, groups: int) -> Rows:

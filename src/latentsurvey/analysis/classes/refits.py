@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from latentsurvey.analysis.classes.reweighted import Table, peaks
+from latentsurvey.analysis.squarem import leap
 from latentsurvey.data.rows import Rows
 from latentsurvey.inference.climb import ascend
 from latentsurvey.inference.options import FitOptions
@@ -45,11 +46,7 @@ def _round(table: Features, features: Tensor, counts: Tensor, start: Tensor) -> 
 
     first, _ = step(start)
     second, height = step(first)
-    # In square roots, a leap cannot make a probability negative.
-    origin, middle = start.sqrt(), first.sqrt()
-    move, bend = middle - origin, second.sqrt() - 2 * middle + origin
-    length = (move.norm(dim=(-2, -1), keepdim=True) / bend.norm(dim=(-2, -1), keepdim=True)).nan_to_num(1).clamp(1, 1e3)
-    leapt, reached = step(table.normalised((origin + 2 * length * move + length**2 * bend).square() + _FLOOR))
+    leapt, reached = step(table.normalised(leap(start, first, second) + _FLOOR))
     return leapt.where((reached > height)[..., None, None], second), reached.maximum(height)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from latentsurvey.analysis.classes.replicates import forms_of
+from latentsurvey.analysis.table_fit import side_by_side
 from latentsurvey.data.rows import Rows
 from latentsurvey.errors import InputError
 from latentsurvey.program.mixture import Mixture
@@ -43,8 +44,8 @@ class Pairs:
 
     def __init__(self, program: ClassProgram, rows: Rows) -> None:
         items, device = [item for item in program.coding.items if item.labels], rows.device
-        answers = [(at, category) for at, item in enumerate(items) for category in range(len(item.labels))]
-        self._item, self._category = torch.tensor(answers, dtype=torch.int64, device=device).view(-1, 2).T
+        self._item, self._category = side_by_side(program)
+        answers = self._item.tolist()
         # Replicates have the same groups and covariates, and the same gaps.
         forms, self._groups, self._room = forms_of(rows), program.groups, program.room
         by_group = [forms.where(self._groups.of(forms) == group) for group in range(len(self._groups))]
@@ -61,20 +62,20 @@ class Pairs:
         assert isinstance(likelihood, Mixture)
         self._likelihood, size = likelihood, self._room.rows(likelihood.space.size * len(answers))
         self._pieces = [[_Piece.of(chunk) for chunk in own.chunks(size)] for own in by_group]
-        blocks = [{own.unit.item.name for own in members} for _, members in program.measurement.blocks]
+        block = {
+            own.unit.item.name: at for at, (_, members) in enumerate(program.measurement.blocks) for own in members
+        }
+        blocks = [block.get(items[item].name) for item in answers]
         joined = [
             (first, second)
-            for block in set(map(frozenset, blocks))
-            for first, second in itertools.combinations(
-                [at for at, (item, _) in enumerate(answers) if items[item].name in block], 2
-            )
-            if answers[first][0] != answers[second][0]
+            for first, second in itertools.combinations([at for at, own in enumerate(blocks) if own is not None], 2)
+            if blocks[first] == blocks[second] and answers[first] != answers[second]
         ]
         # The cells of items that are dependent within a state, whose chances are no products.
         self._joined = self._item.new_tensor(joined).view(-1, 2).T
         # Rows with no answer, with each answer alone, and with each of those cells.
         single = torch.zeros(len(items), len(answers), dtype=torch.int8, device=device)
-        single[self._item, torch.arange(len(answers), device=device)] = self._category.to(torch.int8) + 1
+        single[self._item, torch.arange(len(answers), device=device)] = self._category + 1
         first, second = self._joined
         self._probes = torch.cat([0 * single[:, :1], single, single[:, first] + single[:, second]], 1) - 1
 
@@ -101,7 +102,7 @@ class Pairs:
         """(answers, answers)"""
         table = rows.counts.new_zeros(len(self._item), len(self._item))
         for chunk in rows.where(self._groups.of(rows) == group).chunks(self._room.rows(len(table))):
-            chosen = (chunk.codes[self._item] == self._category[:, None].to(torch.int8)).double()
+            chosen = (chunk.codes[self._item] == self._category[:, None]).double()
             table.addmm_(chosen * chunk.counts, chosen.T)
         return table
 
