@@ -1,5 +1,7 @@
 """The fast pass and Louis's information against plain autograd through `log_prob`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ from latentsurvey.items import FAMILIES
 from latentsurvey.kernels.derivatives import pushforward, second_order, value_and_gradient
 from latentsurvey.program.names import Name
 from latentsurvey.program.separable import Separable
+from latentsurvey.program.states import Grid
 from latentsurvey.results.problem import Problem
 
 ROWS = 60
@@ -150,3 +153,19 @@ def test_a_coarse_grid_keeps_its_mass_as_two_traits_become_one(survey, correlati
     assert likelihood.space.spacing > 0.3
     extreme = program.assign(values, {Name.of("correlation", trait="first", term="second"): correlation})
     assert likelihood.log_prob(extreme, rows[:1].blank()).item() == pytest.approx(0, abs=1e-5)
+
+
+def test_the_grid_resolves_the_curvature_in_a_high_correlation(survey):
+    model = ls.ItemResponse(ITEMS[:2], traits={"first": "a..c", "second": "p..r"}, groups="group")
+    problem = Problem(model, survey, DataOptions(), None, FitOptions())
+    program, rows = problem.program, problem.rows
+    generic = program.generic_values(torch.Generator().manual_seed(1))
+    values = program.assign(generic, {Name.of("correlation", trait="first", term="second"): 0.985})
+    chosen = program.likelihood(values[None], rows)
+    fine = replace(chosen, space=Grid(2, chosen.space.spacing * 0.7, chosen.space.reach, values.device))
+    layout = program.layout
+
+    def curvature(likelihood):
+        return second_order(lambda x: likelihood.log_prob(layout.values(x), rows[:3]).sum(-1), layout.free(values))[2]
+
+    torch.testing.assert_close(curvature(chosen), curvature(fine), atol=0.02, rtol=0.01)

@@ -22,6 +22,8 @@ _CORRECTION_BUDGET = 4e9
 # Up to this roughness a Gaussian's SDs are within a few percent, and its limits within a fifth of an SD.
 ROUGH = 0.3
 _WILD = 1.5
+# No posterior with one peak has its mean this many SDs from it.
+_FAR = 4.0
 # Where no free coordinate is less certain than this, terms beyond the quadratic move nothing that shows.
 _PINNED = 0.02
 # With more parameters than this, draws give the guide its mean, and the curvature at that mean gives its shape.
@@ -203,7 +205,7 @@ def fit_guide(run: Run, starts: Tensor) -> Fitted:
         approximation = _improve(run, guide, _for_draws(exact, guide, plain), plain, noise)
         return Fitted(approximation, _for_draws(exact, approximation.guide, plain), plain, plain, torch.inf)
     approximation = _improve(run, guide, plain, plain, noise)
-    if approximation.roughness > 2 * _WILD:
+    if approximation.roughness > 2 * _WILD or ((approximation.guide.mean - guide.mean) / guide.sd).abs().max() > _FAR:
         # The expansion is not concave, and has led the guide to where it means nothing.
         approximation = replace(approximation, guide=guide)
     if guide.sd.max() < _PINNED:

@@ -8,7 +8,7 @@ from latentsurvey.inference.density import finite_or_lowest
 from latentsurvey.inference.marginal import Laplace, Marginal
 from latentsurvey.inference.objective import Objective
 from latentsurvey.inference.posterior import draw_effects, report_draws
-from latentsurvey.inference.run import Outcome, Run
+from latentsurvey.inference.run import NO_GRID, Outcome, Run
 from latentsurvey.inference.sandwich import Sandwich, critical_value
 from latentsurvey.kernels.derivatives import Function, pushforward, value_and_gradient
 from latentsurvey.kernels.linalg import FLAT, balanced_draws, covariance_root
@@ -194,5 +194,5 @@ def maximum_likelihood(run: Run, starts: Tensor) -> Outcome:
     if not converged:
         outcome.problems.append("the Newton steps did not settle; the data may support fewer traits, classes or terms")
     if not exact.likelihood.accurate:
-        outcome.problems.append("an item is so precise that no grid could integrate the trait")
+        outcome.problems.append(NO_GRID)
     return outcome

@@ -9,7 +9,7 @@ from latentsurvey.inference.density import Exact
 from latentsurvey.inference.guide_fit import Fitted
 from latentsurvey.inference.marginal import Marginal
 from latentsurvey.inference.objective import Objective
-from latentsurvey.inference.run import Outcome, Run
+from latentsurvey.inference.run import NO_GRID, Outcome, Run
 from latentsurvey.inference.sandwich import Sandwich, Z, critical_value
 from latentsurvey.kernels.linalg import balanced_draws
 
@@ -113,5 +113,5 @@ def summarise(run: Run, draws: Tensor, fitted: Fitted | None = None) -> Outcome:
     values = torch.cat([mean, effects.mean(0)])
     outcome = Outcome(values, _log_likelihood(exact, plain, mean), numbers, draws, effects, reported, metrics)
     if not exact.likelihood.accurate and not Exact.at(run, values[None]).likelihood.accurate:
-        outcome.problems.append("an item is so precise that no grid could integrate the trait")
+        outcome.problems.append(NO_GRID)
     return outcome

@@ -13,6 +13,8 @@ from latentsurvey.inference.journal import Journal
 from latentsurvey.inference.options import FitOptions
 from latentsurvey.program.program import Program
 
+NO_GRID = "an item is so precise, or two traits so alike, that no grid could integrate them"
+
 Scores = Callable[[Rows], Iterable[Tensor]]
 
 

@@ -12,7 +12,7 @@ from latentsurvey.kernels.derivatives import gradients
 from latentsurvey.kernels.mixture import scaled_exp_
 from latentsurvey.program.likelihood import slices
 from latentsurvey.program.mixture import Mixture
-from latentsurvey.program.states import Grid, Space, axis_tables
+from latentsurvey.program.states import Grid, axis_tables
 from latentsurvey.program.table import Table
 from latentsurvey.program.terms import Term
 
@@ -20,10 +20,8 @@ from latentsurvey.program.terms import Term
 _MAX_GROUPS = 12
 
 
-def is_separable(space: Space, distribution: Term | None, items: Sequence[Term]) -> bool:
-    tabled = distribution is not None and 0 < distribution.knots <= _MAX_GROUPS
-    simple = all(term.knots and len(term.dimensions) == 1 for term in items)
-    return isinstance(space, Grid) and space.traits == 2 and tabled and simple
+def is_separable(distribution: Term, items: Sequence[Term]) -> bool:
+    return 0 < distribution.knots <= _MAX_GROUPS and all(term.knots and len(term.dimensions) == 1 for term in items)
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,11 +47,11 @@ class Integrator:
 
     def _mixture(self, items: Sequence[PredictorTerm], space: Space) -> Mixture:
         distribution = self._distribution
-        if distribution is not None and isinstance(space, Grid) and space.traits == 2:
-            distribution = replace(distribution, spacing=space.spacing)
-        terms = [*filter(None, [distribution]), *items]
-        kind = Separable if is_separable(space, self._distribution, items) else Mixture
-        return kind(terms, space, self._log_units, self._room, self._distribution)
+        shared = self._log_units, self._room, distribution
+        if distribution is None or not isinstance(space, Grid) or space.traits == 1:
+            return Mixture([*filter(None, [distribution]), *items], space, *shared)
+        kind = Separable if is_separable(distribution, items) else Mixture
+        return kind([replace(distribution, spacing=space.spacing), *items], space, *shared)
 
     def _information(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each draw: the steepest slope, and the most that categorical and continuous items can tell of a trait."""
@@ -84,6 +84,14 @@ class Integrator:
             shift += float(moved.abs().max())
         return min(math.ceil((self._reach + (self._traits == 2)) * max(sd, 0.5) + shift), 4 * self._reach)
 
+    def _thinnest(self, values: Tensor) -> float:
+        """The least SD of one trait given the other, under the prior."""
+        if (distribution := self._distribution) is None:
+            return 1.0
+        sd = float(values[:, distribution.sds].min()) if distribution.sds.numel() else 1.0
+        related = float(values[:, distribution.correlations].abs().max()) if len(distribution.correlations) else 0.0
+        return sd * (1 - related**2) ** 0.5
+
     def _importance(self, values: Tensor, rows: Data, size: int, reach: float) -> Mixture:
         _, categorical, continuous = self._information(values.mean(0, keepdim=True))
         spacing = max(0.02, min(0.2, 0.7 * float(1 + categorical + continuous) ** -0.5))
@@ -112,6 +120,10 @@ class Integrator:
             same, start = False, nodes.COARSEST
             if isinstance(space, Grid):
                 same, start, reach = space.reach >= reach, space.spacing, max(reach, space.reach)
+            # The rows' values can agree on a grid that is too coarse for their curvature in a high correlation.
+            typical = values.median(0, keepdim=True).values
+            while self._traits == 2 and start > max(_FINEST[2], 1.2 * self._thinnest(typical)):
+                start *= 0.87
             spaced, finest = partial(Grid, self._traits, reach=reach, device=values.device), _FINEST[self._traits]
         found = nodes.confirmed(lambda step: self._mixture(items, spaced(step)), hardest, rows, start, finest)
         if kept and same and found.space.size == kept.space.size and found.accurate == kept.accurate:
@@ -124,15 +136,7 @@ class Integrator:
             return self._importance(values, rows, 256, reach)
         # No posterior is narrower than that of a respondent for whom every item is at its most informative.
         steepest, categorical, continuous = (float(part.max()) for part in self._information(values))
-        narrowest = (1 + categorical + continuous) ** -0.5
-        if (distribution := self._distribution) is not None:
-            related = (
-                1 - float(values[:, distribution.correlations].abs().max()) ** 2
-                if len(distribution.correlations)
-                else 1
-            )
-            prior = (float(values[:, distribution.sds].min()) if distribution.sds.numel() else 1) * related**0.5
-            narrowest = (narrowest**-2 + prior**-2 - 1) ** -0.5
+        narrowest = (categorical + continuous + max(self._thinnest(values), 1e-9) ** -2) ** -0.5
         spacing = max(_FINEST[self._traits], min(0.5, 1.2 * narrowest, 2 / max(steepest, 1)))
         return self._mixture(self._items(rows), Grid(self._traits, spacing, reach, values.device))
 
