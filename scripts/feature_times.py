@@ -17,7 +17,8 @@ from features.table import FEATURES, Feature
 LAZY_IMPORTS = ["arviz_base", "matplotlib.figure", "openpyxl", "pyro", "scipy.special", "tensorboard.summary.writer"]
 FOOTER = (
     "Growth is from the last size but one to the last. Memory is at the last size that was run: the rise in peak "
-    "resident memory, or all of it for a command. † marks a fit that did not converge."
+    "resident memory, or all of it for a command. † marks a fit that did not converge. A number in a name is that of "
+    "the bootstrap's replicates, which is otherwise 500."
 )
 
 

@@ -54,7 +54,8 @@ PLOTS = {
     "lists": ["coverage"],
 }
 
-# The fits come first, since an analysis would otherwise make them off the clock.
+# The fits come first, since an analysis would otherwise make them off the clock. A name that ends in a
+# number takes so many replicates, and not the default.
 FEATURES: dict[str, Feature] = {
     **{f"fit-{name}": partial(fitting, name) for name in FITS},
     "fit-streamed": lambda s: partial(binary().fit, s.file("parquet"), stream=True),
@@ -90,10 +91,11 @@ FEATURES: dict[str, Feature] = {
     "predictive-checks": method("interviewers", "predictive_checks"),
     "interviewer-report": method("interviewers", "interviewer_report"),
     "goodness-of-fit": method("classes", "goodness_of_fit"),
-    "goodness-of-fit-dependence": method("dependence", "goodness_of_fit", 20),
+    "goodness-of-fit-dependence": method("dependence", "goodness_of_fit"),
     "bivariate-residuals": method("classes-groups", "bivariate_residuals"),
-    "bivariate-residuals-clusters": method("clusters", "bivariate_residuals", 100),
-    "bootstrap-test": method("classes", "bootstrap_test", lambda s: s.fit("classes-three"), 100),
+    "bivariate-residuals-clusters-20": method("clusters", "bivariate_residuals", 20),
+    "bivariate-residuals-covariates-20": method("classes-covariates", "bivariate_residuals", 20),
+    "bootstrap-test-100": method("classes", "bootstrap_test", lambda s: s.fit("classes-three"), 100),
     "contrasts": method("classes-groups", "contrasts"),
     "rates-at": method("classes-covariates", "rates_at", {"age": [20, 40, 60]}),
     "profile": method("classes-groups", "profile", "A1", "sex"),
@@ -124,5 +126,6 @@ FEATURES: dict[str, Feature] = {
     "command-score": lambda s: ["score", s.saved("binary"), s.file("csv"), "--out", s.new(".csv")],
     "command-simulate": lambda s: ["simulate", s.saved("binary"), "--out", s.new(".csv")],
     "command-compare": lambda s: ["compare", s.saved("rasch"), s.saved("binary"), "--nested"],
+    "command-export": lambda s: ["export", s.saved("binary"), "--out", s.new(".xlsx")],
     "command-report": lambda s: ["report", s.saved("binary"), "--data", s.file("csv"), "--out", s.new(".html")],
 }
