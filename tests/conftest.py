@@ -1,6 +1,9 @@
 """Small surveys and their fits. They are shared, so a test must not change them."""
 
 import functools
+import importlib
+import sys
+from pathlib import Path
 
 import pytest
 import surveys
@@ -73,3 +76,15 @@ def cli(config):
         return result.output
 
     return run
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """`script(name, *arguments)` imports a script, and sets the arguments that its `main` will see."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+
+    def load(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return importlib.import_module(name)
+
+    return load

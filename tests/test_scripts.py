@@ -1,7 +1,5 @@
 """The scripts, on small problems."""
 
-import importlib
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,18 +21,6 @@ items = 12
 ranks = [1, 2]
 guide = ["marginal"]
 """
-
-
-@pytest.fixture
-def script(monkeypatch):
-    """`script(name, *arguments)` imports a script, and sets the arguments that its `main` will see."""
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-
-    def load(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        return importlib.import_module(name)
-
-    return load
 
 
 def test_a_sweep_records_plots_and_skips_finished_cells(script, tmp_path, monkeypatch):

@@ -81,3 +81,10 @@ def test_a_summary_serves_as_parameters_when_labels_hold_commas(problems):
 def test_bad_parameters_are_named(problems, problem, parameters, message):
     with pytest.raises(ls.InputError, match=message):
         problems[problem][0].simulate(parameters, 10)
+
+
+def test_a_misspelt_factor_and_a_forgotten_item_are_named(problems):
+    with pytest.raises(ls.InputError, match="Did you mean 'interviewer'"):
+        problems["rated"][0].simulate(RATED, 100, levels={"interviewr": 5})
+    with pytest.raises(ls.InputError, match=r"'rating'.*items that its parameters name"):
+        problems["rated"][0].simulate({name: x for name, x in RATED.items() if "rating" not in name}, 100)

@@ -1,6 +1,8 @@
 """The command line. Commands import what they need, so that `--help` does not wait for torch."""
 
 import functools
+import gc
+import importlib
 import shutil
 import signal
 from collections.abc import Callable
@@ -31,9 +33,19 @@ Run = Annotated[Path, typer.Argument(help="A run's folder, or a saved fit.")]
 Table = Annotated[Path, typer.Option(help="A new .csv or .parquet file.")]
 
 
+@functools.cache
+def _import_library() -> None:
+    """The collector would go over the imports' objects again and again, for a third of the start-up."""
+    gc.disable()
+    importlib.import_module("latentsurvey.config")
+    gc.freeze()
+    gc.enable()
+
+
 def command(function: Callable[P, None]) -> Callable[P, None]:
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        _import_library()
         try:
             function(*args, **kwargs)
         except InputError as error:

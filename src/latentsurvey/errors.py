@@ -8,6 +8,13 @@ class InputError(ValueError):
     """The data, a setting or a saved fit cannot be used. The message names the cause and the remedy."""
 
 
+class NotIdentifiedError(InputError):
+    """No amount of such data could determine the model's parameters."""
+
+    def __str__(self) -> str:
+        return f"The model is not identified: {super().__str__()}"
+
+
 class ConvergenceWarning(UserWarning):
     """A fit stopped before its estimates had settled."""
 

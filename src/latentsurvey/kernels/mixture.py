@@ -82,6 +82,6 @@ def one_hot(codes: Tensor, out: Tensor) -> None:
 
 
 def draw_index(log_weights: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Draw an index along the last axis."""
-    uniform = torch.rand((*log_weights.shape[:-1], 1), generator=generator, dtype=log_weights.dtype)
-    return (log_weights.softmax(-1).cumsum(-1)[..., :-1] < uniform.to(log_weights.device)).sum(-1)
+    """Draw an index along the first axis."""
+    uniform = torch.rand(log_weights.shape[1:], generator=generator, dtype=log_weights.dtype)
+    return (log_weights.softmax(0).cumsum(0)[:-1] < uniform.to(log_weights.device)).sum(0)

@@ -3,7 +3,7 @@
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeAlias, TypeVar, cast
 
@@ -284,8 +284,15 @@ class Model(Specification, Generic[R]):
         """
         known = given.Given(parameters)
         implied = self.implied_data(known)
-        model = self.resolved([*implied.categories, *self.other_columns()])
+        model = self.resolved_with(implied.categories)
         return model.as_stored(given.simulate(model, known, implied, respondents, levels or {}, seed))
+
+    def resolved_with(self, items: Iterable[str]) -> Self:
+        """Resolved against the `items` that some parameters name, in place of any data."""
+        try:
+            return self.resolved([*items, *self.other_columns()])
+        except InputError as error:
+            raise InputError(f"{error} A simulation has only the items that its parameters name.") from None
 
     def as_stored(self, simulated: pd.DataFrame) -> pd.DataFrame:
         """Data with a row for each respondent, in the layout that this resolved specification reads."""

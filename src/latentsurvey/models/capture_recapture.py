@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import pandas as pd
@@ -10,7 +11,7 @@ import pydantic
 from latentsurvey.data.coding import Coding
 from latentsurvey.data.columns import Selection
 from latentsurvey.data.rows import Data
-from latentsurvey.errors import InputError
+from latentsurvey.errors import InputError, NotIdentifiedError
 from latentsurvey.items.base import Item
 from latentsurvey.items.binary import Binary
 from latentsurvey.models import given
@@ -144,11 +145,8 @@ class CaptureRecapture(ClassModel[ListFit]):
         if structures is None:
             fits = [fitted([])]
             for terms in _pairwise_structures(fits[0].model.columns())[1:]:
-                try:
+                with suppress(NotIdentifiedError):
                     fits.append(fitted(terms))
-                except InputError as error:
-                    if "not identified" not in str(error):
-                        raise
         elif isinstance(structures, str) or not (fits := [fitted(terms) for terms in structures]):
             raise InputError("`structures` is a list of dependences, such as [[], ['A:B'], ['A:B', 'B:C']].")
         records = {

@@ -156,6 +156,10 @@ def simulate(
     seed: int,
 ) -> pd.DataFrame:
     """A row for each respondent. The `model` is resolved against the `implied` data."""
+    for name in (name for name in levels if name not in model.factor_columns()):
+        raise InputError(
+            f"`levels` names {name!r}, which is no group or random effect.{suggestion(name, model.factor_columns())}"
+        )
     generator = torch.Generator().manual_seed(seed)
     nonresponse = Nonresponse(_coding(model, implied, respondents, levels), model.nonresponse_columns())
     rows = simulation.blank_rows(nonresponse.coding, respondents, generator)

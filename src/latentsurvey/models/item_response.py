@@ -11,7 +11,7 @@ import torch
 
 from latentsurvey.data.columns import Selection, select
 from latentsurvey.data.labels import Label
-from latentsurvey.errors import InputError
+from latentsurvey.errors import InputError, NotIdentifiedError
 from latentsurvey.kernels.rotation import Rotation
 from latentsurvey.models import given
 from latentsurvey.models.base import Model, Start
@@ -118,7 +118,7 @@ class ItemResponse(Model[TraitFit]):
         size, items = self._explored(), len(model.columns())
         # Ledermann's bound: no more slopes than the items have correlations.
         if size and (items <= size or (items - size) ** 2 < items + size):
-            raise InputError(f"The model is not identified: {items} items are too few to explore {size} traits.")
+            raise NotIdentifiedError(f"{items} items are too few to explore {size} traits.")
         traits = {name: model.own_items(columns, header, "traits") for name, columns in self._named().items()}
         for column in (
             column for column in model.columns() if traits and not any(column in own for own in traits.values())
@@ -178,7 +178,7 @@ class ItemResponse(Model[TraitFit]):
 
     def implied_data(self, parameters: given.Given) -> given.Implied:
         columns = dict.fromkeys(item for item, *_ in parameters.indices("discrimination", "threshold", "intercept"))
-        items, categories = self.resolved([*columns, *self.other_columns()]).by_column(), dict[str, list[Label]]()
+        items, categories = self.resolved_with(columns).by_column(), dict[str, list[Label]]()
         for column in columns:
             later = [rest[0] for item, *rest in parameters.indices("threshold", "intercept") if item == column and rest]
             labels = (

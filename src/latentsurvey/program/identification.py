@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import CPU, Rows
-from latentsurvey.errors import InputError
+from latentsurvey.errors import NotIdentifiedError
 from latentsurvey.kernels.derivatives import pushforward
 from latentsurvey.program.names import Name
 from latentsurvey.program.program import Program
@@ -76,7 +76,7 @@ def require_identified(program: Program, rows: Rows, with_priors: bool) -> None:
         pool = _questionnaires(rows, 16 * size, generator)
     moved = ((jacobian.T @ unknown).norm(dim=1) > 1e-6).tolist()
     listed = _listed([name for name in itertools.compress(shared.names, moved) if not name.hidden])
-    raise InputError(
-        f"The model is not identified: the answers determine only {shared.free_size - unknown.shape[1]} of its "
+    raise NotIdentifiedError(
+        f"the answers determine only {shared.free_size - unknown.shape[1]} of its "
         f"{shared.free_size} parameters. This involves {listed}. {program.ways_to_identify}"
     )

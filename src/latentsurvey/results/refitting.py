@@ -16,8 +16,12 @@ def differential_functioning(
 ) -> pd.DataFrame:
     model: Any = fit.model
     groups, known = groups or model.groups, model.columns()
-    if groups is None or model.groups not in (None, groups) or model.measurement == "separate":
-        raise InputError("`dif` needs one column of `groups`, the model's if it has any, with shared `measurement`.")
+    if model.groups not in (None, groups):
+        raise InputError(
+            f"The model's `groups` are {model.groups!r}. For `dif` by {groups!r}, fit it with those or none."
+        )
+    if groups is None or model.measurement == "separate":
+        raise InputError("`dif` needs a column of `groups`, with shared `measurement`.")
     apart = [] if isinstance(model.measurement, str) else model.measurement
     held = [] if anchors is None else model.own_items(anchors, known, "anchors")
     wanted = [name for name in model.own_items(known if items is None else items, known, "items") if name not in held]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latentsurvey.data.rows import CPU, Data, Rows
-from latentsurvey.errors import InputError
+from latentsurvey.errors import InputError, NotIdentifiedError
 from latentsurvey.items.predictor import PredictorTerm
 from latentsurvey.kernels.linalg import correlation_matrix
 from latentsurvey.program.declarations import Declarations
@@ -189,8 +189,8 @@ class TraitProgram(Program):
             for row in range(len(m.slopes) // len(m.traits))
         ]
         if can_turn(slopes, self.distribution.correlations.tolist(), values, layout.sampled, self.correlations(values)):
-            raise InputError(
-                "The model is not identified: its traits can be rotated without changing the fit. Give each trait an "
+            raise NotIdentifiedError(
+                "its traits can be rotated without changing the fit. Give each trait an "
                 "item of its own, fix their correlations at 0, or set `traits` to a number for an exploratory model."
             )
 
