@@ -173,3 +173,14 @@ def test_people_who_are_never_seen_cannot_be_simulated():
     fit = ls.CaptureRecapture("A..B").fit(TWO.assign(n=[0, 20, 10]), counts="n", method="mle")
     with pytest.raises(ls.InputError, match="too small to simulate"):
         fit.simulate(10)
+
+
+def test_a_lists_coverage_is_its_known_count_over_the_size():
+    listed, model = THREE["n"] @ THREE["A"], ls.CaptureRecapture("A..C")
+    draws = model.fit(THREE, counts="n").draws()
+    np.testing.assert_allclose(draws["coverage[A]"] * draws["population_size"], listed)
+    fit = model.fit(THREE, counts="n", method="mle")
+    assert size(fit, "coverage[A]")["sd"] == pytest.approx(listed * size(fit)["sd"] / size(fit)["estimate"] ** 2)
+    # In a sample of the records, that count is an estimate too.
+    sampled = model.fit(THREE.assign(w=1), counts="n", method="mle", design=ls.Design(weights="w"))
+    assert size(sampled, "coverage[A]")["sd"] > 1.2 * size(fit, "coverage[A]")["sd"]

@@ -47,6 +47,7 @@ class Program(ABC):
     Attributes
     ----------
     population : the fitted rows, for quantities that are averages over them. A saved fit has none.
+    is_sample : whether there is a design, under which the totals of answers are estimates.
     weight_scale : what the sampling weights were multiplied by.
     """
 
@@ -61,7 +62,7 @@ class Program(ABC):
         self.nonresponse, self.tally, self.declared = nonresponse, tally, declared
         self.device, self.room = declared.device, Room(declared.device)
         self.population: Rows | None = None
-        self.weight_scale = 1.0
+        self.is_sample, self.weight_scale = False, 1.0
         sds = [item.sd for item in self.coding.items if item.scale == "continuous"]
         self.log_units = torch.tensor(sds, dtype=torch.float64, device=self.device).log()
 

@@ -80,10 +80,9 @@ class Problem:
         self.nonresponse.require_gaps(self.rows)
         tally = self.model.tally(self.nonresponse.coding, self.rows)
         self.program = self.model.program(self.nonresponse, tally, self.rows.device)
-        self.program.population, self.program.weight_scale = (
-            self.rows.preview,
-            self.sampling.sample.scale if self.sampling else 1,
-        )
+        self.program.population = self.rows.preview
+        if self.sampling:
+            self.program.is_sample, self.program.weight_scale = True, self.sampling.sample.scale
         self.program.require_usable(self.rows)
         require_identified(self.program, self.rows.preview, with_priors=options.method != "mle")
 

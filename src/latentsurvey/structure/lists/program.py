@@ -85,9 +85,12 @@ class ListProgram(ClassProgram):
     def mass(self, values: Tensor, rows: Rows) -> Tensor:
         return super().mass(values, rows) / self.scoring_likelihood(values, rows).log_seen(values, rows).exp()[:, None]
 
-    def _totals(self, mass: Tensor, rows: Rows) -> Tensor:
-        by_group = self.averages.by_group(mass, rows)
+    def _with_whole(self, by_group: Tensor) -> Tensor:
+        """(..., wholes) from (..., groups)."""
         return torch.cat([by_group.sum(-1, keepdim=True), by_group], -1)[..., : len(self._wholes)]
+
+    def _totals(self, mass: Tensor, rows: Rows) -> Tensor:
+        return self._with_whole(self.averages.by_group(mass, rows))
 
     def _members_with(self, values: Tensor, rows: Rows, answers: Tensor) -> Tensor:
         """(draws, rows): the members whom each row stands for and who have these `answers` (items,)."""
@@ -99,16 +102,21 @@ class ListProgram(ClassProgram):
             / self.weight_scale
         )
 
+    def _listed(self, values: Tensor, rows: Rows, item: int) -> Tensor:
+        """(draws or 1, wholes): the members on a list. A count that the data gives outright has no error."""
+        answers, seen = self.tally["answers"][:, item].to(values), self.tally["respondents"].to(values)
+        operated = answers.sum(1) > 0
+        unresolved = (operated & (answers.sum(1) < seen * (1 - 1e-9))).any()
+        if not (self.is_sample or unresolved or self.coding.items[item].name in self._erroneous):
+            return self._with_whole(answers[None, :, 1])
+        case = torch.where(torch.arange(len(rows.codes), device=self.device) == item, 1, -1).to(torch.int8)
+        return self._totals(self._members_with(values, rows, case) * operated[self.groups.of(rows)], rows)
+
     def average(self, values: Tensor, rows: Rows) -> Tensor:
-        lists = torch.eye(len(rows.codes), dtype=torch.int8, device=self.device)
-        cases = [0 * lists[0] - 1, 0 * lists[0], *(2 * lists - 1)]
-        # A list holds nobody from a group in which it did not operate.
-        present = [1, 1, *(self.tally["answers"].sum(2) > 0).to(self.device)[self.groups.of(rows)].T]
-        size, missed, *listed = (
-            self._totals(self._members_with(values, rows, case) * own, rows)
-            for case, own in zip(cases, present, strict=True)
-        )
-        coverage = torch.cat([(own / (size + 1e-300)) for own in (size - missed, *listed)], 1)
+        unseen = torch.zeros_like(rows.codes[:, 0])
+        size, missed = (self._totals(self._members_with(values, rows, case), rows) for case in (unseen - 1, unseen))
+        listed = [self._listed(values, rows, item) for item in range(len(rows.codes))]
+        coverage = torch.cat([own / (size + 1e-300) for own in (size - missed, *listed)], 1).clamp_max(1)
         return torch.cat([size, missed, coverage, 1 - coverage, super().average(values, rows)], 1)
 
     def _dispersion(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,8 +130,7 @@ class ListProgram(ClassProgram):
 
     def _certain(self, like: Tensor) -> Tensor:
         """The members seen beyond doubt, in the whole population and then in each group."""
-        members = self.tally["members"].to(like) / self.weight_scale
-        return torch.cat([members.sum()[None], members])[: len(self._wholes)]
+        return self._with_whole(self.tally["members"].to(like) / self.weight_scale)
 
     def _missed(self, reported: Tensor) -> Tensor:
         parts = len(self._wholes)
@@ -136,7 +143,7 @@ class ListProgram(ClassProgram):
         expected, shape = self._missed(reported).numpy(force=True), np.maximum(shape, 1e-9)
         rate = np.minimum(expected / weight * random.gamma(shape, 1 / shape, expected.shape), 1e18)
         drawn = reported.new_tensor(weight * random.poisson(rate))
-        missed = torch.cat([drawn.sum(1, keepdim=True), drawn], 1)[:, :parts]
+        missed = self._with_whole(drawn)
         before, certain = reported[:, :parts], self._certain(values)
         size = missed + ((before - reported[:, parts : 2 * parts]).maximum(certain) if self._erroneous else certain)
         lists = len(self.coding.items) + 1
@@ -150,7 +157,7 @@ class ListProgram(ClassProgram):
         variance, floor = (part.clone() for part in super().count_noise(values))
         parts, reported, (weight, shape) = len(self._wholes), self.report(values), self._dispersion(values)
         own = weight * self._missed(reported) + self._missed(reported) ** 2 / shape.clamp_min(1e-300)
-        variance[: 2 * parts] = torch.cat([own.sum()[None], own])[:parts].repeat(2)
+        variance[: 2 * parts] = self._with_whole(own).repeat(2)
         floor[:parts], lists = self._certain(values), len(self.coding.items) + 1
         coverage = reported[2 * parts : (2 + lists) * parts]
         moved = coverage**2 * (variance[:parts] / reported[:parts] ** 2).nan_to_num(0).repeat(lists)
