@@ -184,3 +184,15 @@ def test_a_lists_coverage_is_its_known_count_over_the_size():
     # In a sample of the records, that count is an estimate too.
     sampled = model.fit(THREE.assign(w=1), counts="n", method="mle", design=ls.Design(weights="w"))
     assert size(sampled, "coverage[A]")["sd"] > 1.2 * size(fit, "coverage[A]")["sd"]
+
+
+def test_intervals_have_the_right_width_with_erroneous_records():
+    random, errors = np.random.default_rng(0), []
+    for _ in range(40):
+        members = random.random((2000, 3)) < [0.7, 0.5, 0.6]
+        records = pd.DataFrame(np.r_[members[members.any(1)], [[0, 0, 1]] * 200], columns=list("ABC"))
+        found = ls.CaptureRecapture("A..C", erroneous="C").fit(records, method="mle").summary()
+        truth = pd.Series([2000, *members.mean(0)], ["population_size", *(f"coverage[{name}]" for name in "ABC")])
+        errors.append(((found["estimate"] - truth) / found["sd"])[truth.index])
+    # The SD of 40 normal errors is this near to 1 in 99 runs of 100.
+    assert pd.DataFrame(errors).std().between(0.7, 1.3).all()

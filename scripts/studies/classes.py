@@ -91,6 +91,19 @@ def lists(n: int, rng: np.random.Generator) -> Simulated:
     return people.assign(renter=renter)[people.any(axis=1)], truth
 
 
+def erroneous(n: int, rng: np.random.Generator) -> Simulated:
+    """`n` members, and a tenth as many records of others, which are all on the register."""
+    region = np.arange(n + n // 10) % 2
+    records = rng.random((len(region), 3)) < [0.7, 0.5, 0.6]
+    records[n:] = [False, False, True]
+    people = pd.DataFrame(records.astype(int), columns=["census", "survey", "register"]).assign(region=region)
+    truth = Truth()
+    for group, own in people[:n].groupby("region"):
+        truth[f"population_size[{group}]"] = len(own)
+        truth |= {f"undercount[{name},{group}]": 1 - own[name].mean() for name in ("census", "survey", "register")}
+    return people[records.any(1)], truth
+
+
 STUDIES = {
     "error-rates": Study(ls.LatentClass("A..C", classes=[0, 1], groups="group"), error_rates),
     "clusters": Study(ls.LatentClass("Q1..Q7", classes=3, covariates="age"), clusters),
@@ -115,5 +128,9 @@ STUDIES = {
     "lists": Study(
         ls.CaptureRecapture("census..register", dependence="census:survey", groups="renter", measurement="separate"),
         lists,
+    ),
+    "erroneous": Study(
+        ls.CaptureRecapture("census..register", erroneous="register", groups="region", measurement="separate"),
+        erroneous,
     ),
 }

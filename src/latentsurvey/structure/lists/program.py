@@ -1,6 +1,7 @@
 """Capture-recapture: a class model of binary items, of which the row of zeros is unobserved."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from latentsurvey.data.labels import Label
 from latentsurvey.data.rows import Data, Rows
+from latentsurvey.kernels.linalg import normal
 from latentsurvey.program.likelihood import Likelihood
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.program.names import Name
@@ -102,21 +104,55 @@ class ListProgram(ClassProgram):
             / self.weight_scale
         )
 
-    def _listed(self, values: Tensor, rows: Rows, item: int) -> Tensor:
-        """(draws or 1, wholes): the members on a list. A count that the data gives outright has no error."""
-        answers, seen = self.tally["answers"][:, item].to(values), self.tally["respondents"].to(values)
-        operated = answers.sum(1) > 0
-        unresolved = (operated & (answers.sum(1) < seen * (1 - 1e-9))).any()
-        if not (self.is_sample or unresolved or self.coding.items[item].name in self._erroneous):
+    @cached_property
+    def _counted(self) -> Tensor:
+        """(lists,): whether the data gives a list's number of records outright, which then has no error."""
+        answered, seen = self.tally["answers"].sum(2), self.tally["respondents"][:, None]
+        return ((answered == 0) | (answered >= seen * (1 - 1e-9))).all(0) & (not self.is_sample)
+
+    def _listed(self, values: Tensor, rows: Rows, item: int, seen: Tensor) -> Tensor:
+        """(draws or 1, wholes): the members on a list, of whom so many were `seen` on any."""
+        answers = self.tally["answers"][:, item].to(values)
+        if self._counted[item] and self.coding.items[item].name not in self._erroneous:
             return self._with_whole(answers[None, :, 1])
+        if self._holds_doubtful[1 + item]:
+            return seen - self._with_whole(self.tally["respondents"].to(values) - answers[:, 1])
         case = torch.where(torch.arange(len(rows.codes), device=self.device) == item, 1, -1).to(torch.int8)
-        return self._totals(self._members_with(values, rows, case) * operated[self.groups.of(rows)], rows)
+        # A list holds nobody from a group in which it did not operate.
+        return self._totals(self._members_with(values, rows, case) * (answers.sum(1) > 0)[self.groups.of(rows)], rows)
+
+    @cached_property
+    def _doubtful(self) -> Tensor | None:
+        """(groups,): the records that are only on lists with erroneous ones, if their number is known."""
+        known = self._erroneous and self._counted.all()
+        return (self.tally["respondents"] - self.tally["members"]).clamp_min(0).to(self.layout.unit) if known else None
+
+    @cached_property
+    def _holds_doubtful(self) -> Tensor:
+        """(all lists together and then each, 1): 1 where every one of those records is on it."""
+        alone = [[item.name] == list(self._erroneous) for item in self.coding.items]
+        return self.layout.unit.new_tensor([[self._doubtful is not None and own] for own in (True, *alone)])
+
+    def _members_seen(self, values: Tensor, rows: Rows, missed: Tensor) -> Tensor:
+        """(draws, groups). The model says only what share of the doubtful records are members."""
+
+        def members(answers: list[int]) -> Tensor:
+            return (
+                self.averages.by_group(self._members_with(values, rows, rows.codes.new_tensor(answers)), rows) - missed
+            )
+
+        seen = members([-1] * len(rows.codes))
+        if self._doubtful is None:
+            return seen
+        among = members([-(item.name in self._erroneous) for item in self.coding.items])
+        others = self.averages.by_group(rows.counts, rows) - seen
+        return self.tally["members"].to(values) + self._doubtful * among / (among + others).clamp_min(1e-300)
 
     def average(self, values: Tensor, rows: Rows) -> Tensor:
-        unseen = torch.zeros_like(rows.codes[:, 0])
-        size, missed = (self._totals(self._members_with(values, rows, case), rows) for case in (unseen - 1, unseen))
-        listed = [self._listed(values, rows, item) for item in range(len(rows.codes))]
-        coverage = torch.cat([own / (size + 1e-300) for own in (size - missed, *listed)], 1).clamp_max(1)
+        missed = self.averages.by_group(self._members_with(values, rows, torch.zeros_like(rows.codes[:, 0])), rows)
+        seen, missed = self._with_whole(self._members_seen(values, rows, missed)), self._with_whole(missed)
+        size, listed = seen + missed, [self._listed(values, rows, item, seen) for item in range(len(rows.codes))]
+        coverage = torch.cat([own / (size + 1e-300) for own in (seen, *listed)], 1).clamp_max(1)
         return torch.cat([size, missed, coverage, 1 - coverage, super().average(values, rows)], 1)
 
     def _dispersion(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,6 +172,18 @@ class ListProgram(ClassProgram):
         parts = len(self._wholes)
         return reported[..., 2 * parts - len(self.groups) : 2 * parts]
 
+    def _coverage(self, reported: Tensor) -> Tensor:
+        """(..., all lists together and then each, wholes)"""
+        parts, lists = len(self._wholes), len(self.coding.items) + 1
+        return reported[..., 2 * parts : (2 + lists) * parts].unflatten(-1, (lists, parts))
+
+    def _seen(self, reported: Tensor) -> tuple[Tensor, Tensor]:
+        """For each group: the members seen, and the variance of their number among the doubtful records."""
+        parts, certain = len(self._wholes), self._certain(reported)[-len(self.groups) :]
+        among = (reported[..., parts - len(self.groups) : parts] - self._missed(reported) - certain).clamp_min(0)
+        spread = 0 if self._doubtful is None else (1 - among / self._doubtful.clamp_min(1e-300)).clamp_min(0)
+        return certain + among * bool(self._erroneous), among * spread
+
     def realise(self, reported: Tensor, values: Tensor, generator: torch.Generator) -> Tensor:
         """Given the parameters and a 1 ÷ N prior, the number missed is negative binomial."""
         parts, (weight, shape) = len(self._wholes), (part.numpy(force=True) for part in self._dispersion(values))
@@ -144,25 +192,27 @@ class ListProgram(ClassProgram):
         rate = np.minimum(expected / weight * random.gamma(shape, 1 / shape, expected.shape), 1e18)
         drawn = reported.new_tensor(weight * random.poisson(rate))
         missed = self._with_whole(drawn)
-        before, certain = reported[:, :parts], self._certain(values)
-        size = missed + ((before - reported[:, parts : 2 * parts]).maximum(certain) if self._erroneous else certain)
-        lists = len(self.coding.items) + 1
-        # Those on a list are known, so coverage moves against the size.
-        coverage = (
-            reported[:, 2 * parts : (2 + lists) * parts] * (before / size).nan_to_num(1).repeat(1, lists)
-        ).clamp_max(1)
-        return torch.cat([size, missed, coverage, 1 - coverage, reported[:, (2 + 2 * lists) * parts :]], 1)
+        seen, variance = self._seen(reported)
+        extra = self._with_whole(variance.sqrt() * normal(seen.shape, generator, seen))
+        size = missed + (self._with_whole(seen) + extra).maximum(self._certain(values))
+        # But for the doubtful records, those on a list are known, so coverage moves against the size.
+        listed = self._coverage(reported) * reported[:, None, :parts] + self._holds_doubtful * extra[:, None]
+        coverage = (listed / (size[:, None] + 1e-300)).clamp(0, 1).flatten(1)
+        leading = torch.cat([size, missed, coverage, 1 - coverage], 1)
+        return torch.cat([leading, reported[:, leading.shape[1] :]], 1)
 
     def count_noise(self, values: Tensor) -> tuple[Tensor, Tensor]:
         variance, floor = (part.clone() for part in super().count_noise(values))
         parts, reported, (weight, shape) = len(self._wholes), self.report(values), self._dispersion(values)
-        own = weight * self._missed(reported) + self._missed(reported) ** 2 / shape.clamp_min(1e-300)
-        variance[: 2 * parts] = self._with_whole(own).repeat(2)
-        floor[:parts], lists = self._certain(values), len(self.coding.items) + 1
-        coverage = reported[2 * parts : (2 + lists) * parts]
-        moved = coverage**2 * (variance[:parts] / reported[:parts] ** 2).nan_to_num(0).repeat(lists)
+        missed = self._with_whole(
+            weight * self._missed(reported) + self._missed(reported) ** 2 / shape.clamp_min(1e-300)
+        )
+        seen, coverage = self._with_whole(self._seen(reported)[1]), self._coverage(reported)
+        moved = (coverage**2 * missed + (coverage - self._holds_doubtful) ** 2 * seen) / reported[:parts] ** 2
         # A share that is all but 1 cannot spread further than it is from there.
-        variance[2 * parts : (2 + 2 * lists) * parts] = moved.minimum(coverage.minimum(1 - coverage) ** 2).repeat(2)
+        shares = moved.nan_to_num(0).minimum(coverage.minimum(1 - coverage) ** 2).flatten()
+        leading = torch.cat([missed + seen, missed, shares, shares])
+        variance[: len(leading)], floor[:parts] = leading, self._certain(values)
         return variance, floor
 
     def starts(self, rows: Rows, count: int | None, generator: torch.Generator) -> Starts:
