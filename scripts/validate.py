@@ -14,10 +14,14 @@ from studies.indicators import Indicators
 from studies.trials import Cell
 
 STUDIES = traits.STUDIES | classes.STUDIES
+LARGE = 50_000
 
 
 def coverage_cells(options: argparse.Namespace) -> list[Cell]:
-    fits = [(size, "default", options.replications, {}) for size in options.respondents]
+    counts = {
+        size: options.large_replications if size >= LARGE else options.replications for size in options.respondents
+    }
+    fits = [(size, "default", count, {}) for size, count in counts.items()]
     fits += [
         (size, guide, options.guide_replications, {"guide": guide, "refine": False})
         for size in options.guide_respondents
@@ -46,9 +50,10 @@ def parser() -> argparse.ArgumentParser:
     coverage = commands.add_parser("coverage", parents=[common])
     coverage.set_defaults(cells=coverage_cells, table=tables.coverage)
     coverage.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
-    coverage.add_argument("--respondents", nargs="*", type=int, default=[500, 5000, 50_000])
+    coverage.add_argument("--respondents", nargs="*", type=int, default=[500, 5000, LARGE])
+    coverage.add_argument("--large-replications", type=int, default=100, help=f"from {LARGE:,} respondents")
     coverage.add_argument("--guide-respondents", nargs="*", type=int, default=[5000], help="for the unrefined guides")
-    coverage.add_argument("--guide-replications", type=int, default=30)
+    coverage.add_argument("--guide-replications", type=int, default=20)
 
     assumptions = commands.add_parser(
         "assumptions", parents=[common], epilog=Indicators.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
