@@ -1,6 +1,7 @@
 """Fit statistics, bootstrap tests and comparisons of class models, on simulated data unless it says otherwise."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from latentsurvey.analysis.classes.replicates import replicates
 from latentsurvey.analysis.classes.residuals import Pairs
 from latentsurvey.analysis.classes.reweighted import Table
 from latentsurvey.analysis.table_fit import _saturated, all_cells
+from latentsurvey.structure import nodes
 
 CARCINOMA = Path(__file__).parents[2] / "shared/data/carcinoma.csv"
 TWO = ls.LatentClass("A..D", classes=2)
@@ -226,3 +228,16 @@ def test_one_command_compares_numbers_of_classes(cli, config):
 def test_compare_refuses_what_it_cannot_do(arguments, message):
     with pytest.raises(ls.InputError, match=message):
         ls.compare(TWO, **arguments)
+
+
+def test_a_bootstrap_ends_where_no_grid_is_fine_enough(monkeypatch):
+    model = ls.LatentClass([ls.Binary("A..C"), ls.Ordinal("D")], classes=2, heterogeneity="shared")
+    fit = model.fit(surveys.class_survey(300), method="mle")
+    rounds = itertools.count()
+
+    def never_accurate(spaced, values, rows, spacing, finest):
+        assert next(rounds) < 100
+        return replace(spaced(spacing), accurate=False)
+
+    monkeypatch.setattr(nodes, "confirmed", never_accurate)
+    assert len(fit.bivariate_residuals(3)) == 6

@@ -133,7 +133,7 @@ TWO = {"first": "a..c", "second": ["p..r", "y"]}
 ITEMS = [ls.Binary("a..c"), ls.Ordinal("p..r"), ls.Continuous("y")]
 
 
-@pytest.mark.parametrize("settings", [{}, {"groups": "group", "measurement": ["a"]}])
+@pytest.mark.parametrize("settings", [{}, *({"groups": "group", "measurement": own} for own in (["a"], "separate"))])
 def test_the_separable_sum_equals_the_sum_over_the_grid(survey, settings):
     problem = Problem(ls.ItemResponse(ITEMS, traits=TWO, **settings), survey, DataOptions(), None, FitOptions())
     program, rows, generator = problem.program, problem.rows, torch.Generator().manual_seed(1)

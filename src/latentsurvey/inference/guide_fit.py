@@ -82,9 +82,10 @@ class Fitted:
 
     def joint_log_likelihood(self, values: Tensor) -> Tensor:
         """Of many draws of all values, for a sampler or for importance weights."""
-        single = self.exact.cost > CHEAP and self.exact.rows.total <= _SINGLE_PRECISION_RESPONDENTS
-        # Near 1, a correlation's inverse magnifies any rounding.
-        single &= "correlation" not in self.exact.run.program.layout.supports
+        program = self.exact.run.program
+        # A precise continuous item, or a correlation near 1, would magnify the rounding.
+        tame = not len(program.log_units) and "correlation" not in program.layout.supports
+        single = tame and self.exact.cost > CHEAP and self.exact.rows.total <= _SINGLE_PRECISION_RESPONDENTS
         return self.exact(values.float() if single else values) + self.marginal.reweighting(values)
 
 

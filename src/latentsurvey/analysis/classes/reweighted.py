@@ -123,6 +123,6 @@ def peaks(program: Program, table: Table, starts: Tensor) -> tuple[Tensor, Tenso
         settled &= ~_stranded(partial(slope, likelihood), free)
         values = layout.values(free)
         # Under heterogeneity the peaks may need a finer grid than the start did.
-        if (finer := program.likelihood(values, rows, likelihood)) is likelihood:
+        if not likelihood.accurate or (finer := program.likelihood(values, rows, likelihood)) is likelihood:
             return values, totals(likelihood, table.counts, values), settled
         likelihood = finer

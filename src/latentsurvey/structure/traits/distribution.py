@@ -48,7 +48,8 @@ class TraitTerm(Term):
 
     @property
     def knots(self) -> int:
-        return 0 if len(self.covariates) else len(self.groups)
+        # Groups that share no item have one distribution between them.
+        return 0 if len(self.covariates) else max(1, self.means.shape[1], self.sds.shape[1])
 
     @property
     def dimensions(self) -> Sequence[int]:
@@ -96,7 +97,7 @@ class TraitTerm(Term):
         return log_ratio
 
     def write_features(self, rows: Rows, out: Tensor) -> None:
-        one_hot(self.groups.of(rows)[None], out)
+        one_hot(self.groups.of(rows)[None] % self.knots, out)
 
     def describe(self, values: Tensor, rows: Rows) -> Tensor:
         mean, root = self.moments(values, rows)
