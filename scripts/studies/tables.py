@@ -19,12 +19,17 @@ def _by_fit(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 def coverage(trials: pd.DataFrame) -> pd.DataFrame:
-    """For each kind of parameter: the coverage, and in brackets the mean size of the bias, in SDs of the estimate."""
+    """For each kind of parameter: the coverage, and in brackets the mean size of the bias, in SDs of the estimate.
+
+    A model with a fit that did not converge has a row that counts those that did.
+    """
     found = _by_parameter(trials)
     kinds = found.assign(bias=found["bias"].abs() / found["spread"]).groupby([*CELL, "quantity"], sort=False).mean()
     marks = kinds["coverage"].round(3).between(LEAST, MOST).map({True: "", False: "**"})
     texts = marks + (100 * kinds["coverage"]).map("{:.1f}".format) + marks + kinds["bias"].map(" ({:.2f})".format)
-    converged = _by_fit(trials).groupby(CELL, sort=False)["converged"].agg(lambda own: f"{own.sum()} of {len(own)}")
+    fits = _by_fit(trials)
+    troubled = fits[fits["study"].isin(fits.loc[~fits["converged"], "study"])]
+    converged = troubled.groupby(CELL, sort=False)["converged"].agg(lambda own: f"{own.sum()} of {len(own)}")
     cells = pd.concat([texts.reset_index(name="text"), converged.reset_index(name="text").assign(quantity="converged")])
     cells["column"] = cells["respondents"].map("{:,} ".format) + cells["fitted_by"]
     table = cells.groupby(["study", "quantity", "column"], sort=False)["text"].first().unstack(sort=False)
