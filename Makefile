@@ -27,24 +27,15 @@ $(INSTALLED): pyproject.toml constraints.txt
 # What scripts/benchmark.py compares with, kept apart from the project's own dependencies.
 peers: .peers/jax/.installed .peers/polca/.installed .peers/hmmlearn/.installed .peers/mirt/.installed .peers/torch/.installed
 
-.peers/jax/.installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install theta-irt==0.1.1 numpyro==0.22.0 pandas pyarrow
-	touch $@
+.peers/jax/.installed: PACKAGES = theta-irt==0.1.1 numpyro==0.22.0 pandas pyarrow
+.peers/hmmlearn/.installed: PACKAGES = hmmlearn==0.3.3 pandas pyarrow
+.peers/mirt/.installed: PACKAGES = mirt==1.2.0 pandas pyarrow
+.peers/polca/.installed: PACKAGES = polca==0.4.0
+.peers/polca/.installed: override PYTHON = $(PYTHON312)
 
-.peers/hmmlearn/.installed:
+.peers/%/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install hmmlearn==0.3.3 pandas pyarrow
-	touch $@
-
-.peers/polca/.installed:
-	$(PYTHON312) -m venv $(@D)
-	$(@D)/bin/python -m pip install polca==0.4.0
-	touch $@
-
-.peers/mirt/.installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install mirt==1.2.0 pandas pyarrow
+	$(@D)/bin/python -m pip install $(PACKAGES)
 	touch $@
 
 # PyTorch comes first, so that deepirtools runs on the release that latentsurvey does.

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from latentsurvey.inference.sandwich import Z
+from latentsurvey.inference.sandwich import Z, multiplier
 
 COLUMNS = ["estimate", "sd", "lower", "upper"]
 PROPORTIONS = ("prevalence", "share", "misclassified", "correct")
@@ -16,15 +16,6 @@ PROPORTIONS = ("prevalence", "share", "misclassified", "correct")
 
 def design_df(metrics: Mapping[str, Any]) -> float:
     return metrics.get("design_df", math.inf)
-
-
-def multiplier(df: "float | np.ndarray") -> np.ndarray:
-    """Student's, which is the normal one for infinite degrees of freedom."""
-    if np.isposinf(df).all():
-        return np.full(np.shape(df), Z)
-    from scipy.special import stdtrit  # slow to import
-
-    return stdtrit(df, 0.975)
 
 
 def central_limits(draws: np.ndarray, df: float) -> np.ndarray:

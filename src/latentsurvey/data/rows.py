@@ -195,6 +195,10 @@ class Rows(Data):
         """The same respondents with no answers."""
         return replace(self, codes=torch.full_like(self.codes, -1), values=torch.full_like(self.values, torch.nan))
 
+    def forms(self) -> "Rows":
+        """The distinct groups, covariates and patterns of gaps, with 0 for every answer."""
+        return replace(self, codes=self.codes.clamp_max(0), values=self.values * 0).to(CPU).distinct().to(self.device)
+
     def is_informative(self) -> Tensor:
         """Whether each row stands for somebody who answered something."""
         answered = ~self.values.isnan().all(0)

@@ -1,6 +1,7 @@
 """From the peak to the Gaussian guide over the shared parameters."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -80,13 +81,17 @@ class Fitted:
         free = layout.free(_draw(run, self.approximation.guide, marginal, 2 * layout.free_size + 300)[1])
         return layout, Gaussian(free.mean(0), square_root(torch.atleast_2d(free.T.cov())))
 
-    def joint_log_likelihood(self, values: Tensor) -> Tensor:
-        """Of many draws of all values, for a sampler or for importance weights."""
+    @cached_property
+    def _sampling_dtype(self) -> torch.dtype:
         program = self.exact.run.program
         # A precise continuous item, or a correlation near 1, would magnify the rounding.
         tame = not len(program.log_units) and "correlation" not in program.layout.supports
         single = tame and self.exact.cost > CHEAP and self.exact.rows.total <= _SINGLE_PRECISION_RESPONDENTS
-        return self.exact(values.float() if single else values) + self.marginal.reweighting(values)
+        return torch.float32 if single else torch.float64
+
+    def joint_log_likelihood(self, values: Tensor) -> Tensor:
+        """Of many draws of all values, for a sampler or for importance weights."""
+        return self.exact(values.to(self._sampling_dtype)) + self.marginal.reweighting(values)
 
 
 def _draw(run: Run, guide: Gaussian, marginal: Marginal, pairs: int) -> tuple[Tensor, Tensor]:

@@ -148,10 +148,8 @@ def repair(
         free = torch.cat([*kept, free])
         draws = aligned_values(free)
         sampled = run.program.layout.sampled[: draws.shape[1]]
-        length, per_chain = (
-            len(free) / chains,
-            float(draws_per_chain(draws[:, sampled].unflatten(0, (-1, chains))).min()),
-        )
+        by_chain = draws[:, sampled].unflatten(0, (-1, chains))
+        length, per_chain = len(by_chain), float(draws_per_chain(by_chain).min())
         effective, mean = chains * per_chain, run.program.layout.consistent(draws.mean(0))
         on_round(mean, state.step, state.gradients - spent)
         cost = (state.gradients - spent) / iterations
@@ -164,7 +162,7 @@ def repair(
             if out_of_time or (steady and per_chain >= 4 and effective >= enough):
                 return Sample(draws, effective, steady and per_chain >= 3 and effective >= 300)
         state.relearn_shape(free)
-        limit, diffusing = (max_gradients - state.gradients) / cost, per_chain < 0.15 * length
+        diffusing = per_chain < 0.15 * length
         if steady and per_chain >= 4 and not diffusing:
             # Nothing is wrong with these draws but their number, so they are kept.
             iterations, adapting, kept = 2 + int(max(2, min(1.05 * enough / effective - 1, 1) * length)), 2, [free]
@@ -173,7 +171,7 @@ def repair(
         if before is not None and diffusing and state.reach < 8:
             # Along a ridge a chain diffuses, and trajectories twice as long cover it in a quarter of the iterations.
             state.reach, needed, cost, iterations = 2 * state.reach, needed / 4, 2 * cost, iterations // 2
-            limit /= 2
+        limit = (max_gradients - state.gradients) / cost
         longest = 3 * iterations if before is None else 5 * iterations
         iterations = 4 + int(max(12, min(needed, longest, limit), 0 if before is None else 1.2 * iterations))
         adapting, before, kept = 4, (mean, effective), []

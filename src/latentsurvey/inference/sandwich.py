@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import NormalDist
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +17,18 @@ from latentsurvey.kernels.linalg import covariance_root, square_root
 Z = NormalDist().inv_cdf(0.975)
 
 
-def critical_value(run: Run) -> float:
-    """The multiplier of a 95% interval, on the design's degrees of freedom if there is one."""
-    if run.sampling is None:
-        return Z
+def multiplier(df: "float | np.ndarray") -> np.ndarray:
+    """Student's, which is the normal one for infinite degrees of freedom."""
+    if np.isposinf(df).all():
+        return np.full(np.shape(df), Z)
     from scipy.special import stdtrit  # slow to import
 
-    return float(stdtrit(run.sampling.sample.df, 0.975))
+    return stdtrit(df, 0.975)
+
+
+def critical_value(run: Run) -> float:
+    """The multiplier of a 95% interval, on the design's degrees of freedom if there is one."""
+    return float(multiplier(run.sampling.sample.df)) if run.sampling else Z
 
 
 def _score_variance(exact: Exact, marginal: Marginal) -> Tensor:

@@ -45,7 +45,8 @@ class ResponseTerm(Term):
 
     def write_answers(self, values: Tensor, chosen: Chosen, out: Rows, generator: torch.Generator | None) -> None:
         (probabilities,) = at_chosen([Input.of(self.places.permute(2, 0, 1)[..., None])], values, chosen)
-        self.source.fill(out, draw_index(probabilities[:, 0].expand(-1, -1, len(out)).log(), generator))
+        shares = (probabilities / probabilities.sum(0))[:, 0]
+        self.source.fill(out, draw_index(shares.expand(-1, -1, len(out)), generator))
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +183,6 @@ class JointTerm(Term):
         base, tilt, shifts = self._parts(at_chosen(self.inputs(out), values, chosen), chosen.points[:, None, None], out)
         tilt = self._with_effects(tilt, [shift.drawn(generator).effects for shift in shifts])
         logits = self._logits(base, tilt) + self._excluded(out, base)
-        cell = draw_index(logits[:, 0], generator)
+        cell = draw_index(logits[:, 0].softmax(0), generator)
         for member in self.members:
             member.source.fill(out, member.categories[cell])

@@ -70,7 +70,7 @@ class Chain:
         for scores, step in zip(forward[::-1], [None, *self.transitions.log().flip(0)], strict=True):
             if step is not None:
                 scores = scores + step.expand(-1, -1, scores.shape[1]).take_along_dim(path[-1][None, None], 1)[:, 0]
-            path.append(draw_index(scores, generator) if draw else scores.argmax(0))
+            path.append(draw_index(scores.softmax(0), generator) if draw else scores.argmax(0))
         return torch.stack(path[::-1])
 
     def draw(self, evidence: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -27,7 +27,8 @@ def exponentiate_(log_joint: Tensor) -> tuple[Tensor, Tensor]:
     log_marginal : (..., rows), the log of the sum of the original weights.
     total : (..., 1, rows), by which the new weights are divided to give posterior probabilities.
     """
-    top, total = scaled_exp_(log_joint), log_joint.sum(-2, keepdim=True)
+    top = scaled_exp_(log_joint)
+    total = log_joint.sum(-2, keepdim=True)
     return (total.log() + top).squeeze(-2), total
 
 
@@ -81,7 +82,7 @@ def one_hot(codes: Tensor, out: Tensor) -> None:
     torch.eq(codes.to(out.dtype)[:, None], categories[:, None], out=out)
 
 
-def draw_index(log_weights: Tensor, generator: torch.Generator | None) -> Tensor:
+def draw_index(probabilities: Tensor, generator: torch.Generator | None) -> Tensor:
     """Draw an index along the first axis."""
-    uniform = torch.rand(log_weights.shape[1:], generator=generator, dtype=log_weights.dtype)
-    return (log_weights.softmax(0).cumsum(0)[:-1] < uniform.to(log_weights.device)).sum(0)
+    uniform = torch.rand(probabilities.shape[1:], generator=generator, dtype=probabilities.dtype)
+    return (probabilities[:-1].cumsum(0) < uniform.to(probabilities.device)).sum(0)

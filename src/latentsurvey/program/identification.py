@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from latentsurvey.data.rows import CPU, Rows
+from latentsurvey.data.rows import Rows
 from latentsurvey.errors import NotIdentifiedError
 from latentsurvey.kernels.derivatives import pushforward
 from latentsurvey.program.names import Name
@@ -20,8 +20,8 @@ MAX_CHECKED = 1000
 
 def _questionnaires(rows: Rows, size: int, generator: torch.Generator) -> Rows:
     """About `size` rows, in which every combination of group and answered items is as common as any other."""
-    asked = replace(rows, codes=rows.codes.clamp_max(0), values=rows.values * 0).to(CPU).distinct()
-    return asked[torch.randperm(max(size, len(asked)), generator=generator)[: 8 * size] % len(asked)].to(rows.device)
+    asked = rows.forms()
+    return asked[(torch.randperm(max(size, len(asked)), generator=generator)[: 8 * size] % len(asked)).to(rows.device)]
 
 
 def _shrink(unknown: Tensor, scores: Tensor) -> Tensor:

@@ -176,7 +176,7 @@ class Likelihood(ABC):
     def total(self, values: Tensor, rows: Data, *, gradient: bool = True) -> tuple[Tensor, Tensor]:
         """The counted sum of `log_prob` at each row of `values` (draws, values), and its gradient or zeros.
 
-        Values in single precision make all of the work so, which serves only where rounding may add up.
+        Values in single precision make all of the work single. Its rounding is not undone and adds up over rows.
         """
         dtype = rows.dtype if values.dtype == torch.float64 else values.dtype
         with torch.set_grad_enabled(gradient):

@@ -181,7 +181,7 @@ class Mixture(Likelihood):
             noise = torch.randn(mean.shape, generator=generator, dtype=mean.dtype).to(mean.device)
             return Chosen(None, mean + (root * noise).sum(1))
         weights, points = self.posterior(values[None], rows)
-        index = draw_index(weights.log(), generator)
+        index = draw_index(weights, generator)
         return Chosen(index, points.expand(-1, -1, len(rows)).take_along_dim(index[None, None], 1)[:, 0], len(weights))
 
     def answer(self, values: Tensor, chosen: Chosen, rows: Rows, generator: torch.Generator | None) -> Rows:

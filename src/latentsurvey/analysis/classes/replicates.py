@@ -44,14 +44,9 @@ def _by_respondent(program: ClassProgram, values: Tensor, forms: Rows, generator
         yield _as_asked(completed(program, values, blank, generator), each)
 
 
-def forms_of(rows: Rows) -> Rows:
-    """The distinct groups, covariates and patterns of gaps, with 0 for every answer."""
-    return replace(rows, codes=rows.codes.clamp_max(0), values=rows.values * 0).to(CPU).distinct().to(rows.device)
-
-
 def replicates(program: ClassProgram, values: Tensor, rows: Rows, generator: torch.Generator) -> Iterator[Rows]:
     """An endless series."""
-    forms = forms_of(rows)
+    forms = rows.forms()
     forms = replace(forms, counts=forms.counts.round())
     # A continuous item has no labels, and so leaves no cells.
     cells = len(forms) * math.prod(len(item.labels) for item in program.coding.items)

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.classes.replicates import forms_of
 from latentsurvey.analysis.table_fit import side_by_side
 from latentsurvey.data.rows import Rows
 from latentsurvey.errors import InputError
+from latentsurvey.program.likelihood import slices
 from latentsurvey.program.mixture import Mixture
 from latentsurvey.structure.classes.program import ClassProgram
 
@@ -47,7 +47,7 @@ class Pairs:
         self._item, self._category = side_by_side(program)
         answers = self._item.tolist()
         # Replicates have the same groups and covariates, and the same gaps.
-        forms, self._groups, self._room = forms_of(rows), program.groups, program.room
+        forms, self._groups, self._room = rows.forms(), program.groups, program.room
         by_group = [forms.where(self._groups.of(forms) == group) for group in range(len(self._groups))]
         asked = [((given := (own.codes >= 0).double()) * own.counts) @ given.T > 0 for own in by_group]
         groups = torch.stack(asked).sum(0).triu(1)
@@ -118,9 +118,9 @@ class Pairs:
         """(samples, pairs), where each sample has its own row of `values`."""
         items, answers = len(self._probes), len(self._item)
         longest = max(len(piece.forms) for pieces in self._pieces for piece in pieces)
-        step = max(1, self._room.elements // (answers * max(answers, self._likelihood.space.size * longest)))
+        step = self._room.elements // (answers * max(answers, self._likelihood.space.size * longest))
         found, cell = values.new_zeros(len(values), items**2), (items * self._item[:, None] + self._item).flatten()
-        for part in (slice(start, start + step) for start in range(0, len(values), step)):
+        for part in slices(len(values), step):
             for pearson in self._pearson(samples[part], values[part]):
                 found[part].index_add_(1, cell, pearson.flatten(1))
         return found[:, self._pairs] / self._df

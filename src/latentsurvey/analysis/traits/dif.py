@@ -9,11 +9,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.intervals import design_df, multiplier
+from latentsurvey.analysis.intervals import design_df
 from latentsurvey.analysis.traits.curves import Curves, curves
 from latentsurvey.analysis.traits.posteriors import normal_points
 from latentsurvey.data.rows import Rows
 from latentsurvey.inference.run import Outcome
+from latentsurvey.inference.sandwich import multiplier
 from latentsurvey.items.predictor import PredictorTerm
 from latentsurvey.structure.traits.program import TraitProgram
 

@@ -8,12 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from latentsurvey.analysis.intervals import multiplier
 from latentsurvey.analysis.traits.posteriors import posteriors
 from latentsurvey.analysis.traits.respondents import Respondents
 from latentsurvey.data.rows import CPU, Rows
 from latentsurvey.errors import InputError
 from latentsurvey.inference.run import Outcome
+from latentsurvey.inference.sandwich import multiplier
 from latentsurvey.program.covariates import Covariates, Groups
 from latentsurvey.structure.traits.program import TraitProgram
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from latentsurvey.data.rows import Rows
 from latentsurvey.kernels import small
 from latentsurvey.kernels.linalg import normal
-from latentsurvey.kernels.mixture import exponentiate_
+from latentsurvey.kernels.mixture import draw_index, exponentiate_
 from latentsurvey.kernels.quadrature import gauss_hermite
 from latentsurvey.program.importance import Importance
 from latentsurvey.program.mixture import Mixture
@@ -50,8 +50,7 @@ class Posterior:
         """(traits, rows). A drawn node is blurred, and shrunk by as much, which keeps its mean and covariance."""
         space = self.likelihood.space
         assert isinstance(space, Grid | Importance)
-        uniform = torch.rand(len(self.rows), generator=generator, dtype=self.mean.dtype).to(self.mean.device)
-        index, blur = (self.weights[:-1].cumsum(0) < uniform).sum(0), space.spacing / 2
+        index, blur = draw_index(self.weights, generator), space.spacing / 2
         node = self.states.expand(-1, -1, len(self.rows)).take_along_dim(index[None, None], 1)[:, 0]
         offset = node - self.mean + blur * normal(node.shape, generator, node)
         return self.mean + (self._root() * small.solve_lower(self._root(blur**2), offset[:, None])[:, 0]).sum(1)

@@ -91,9 +91,6 @@ class ListProgram(ClassProgram):
         """(..., wholes) from (..., groups)."""
         return torch.cat([by_group.sum(-1, keepdim=True), by_group], -1)[..., : len(self._wholes)]
 
-    def _totals(self, mass: Tensor, rows: Rows) -> Tensor:
-        return self._with_whole(self.averages.by_group(mass, rows))
-
     def _members_with(self, values: Tensor, rows: Rows, answers: Tensor) -> Tensor:
         """(draws, rows): the members whom each row stands for and who have these `answers` (items,)."""
         likelihood = self.scoring_likelihood(values, rows)
@@ -105,10 +102,15 @@ class ListProgram(ClassProgram):
         )
 
     @cached_property
+    def _unresolved(self) -> Tensor:
+        """(lists,): whether a list has empty cells in a group in which it operated."""
+        answered, seen = self.tally["answers"].sum(2), self.tally["respondents"][:, None]
+        return ((answered > 0) & (answered < seen * (1 - 1e-9))).any(0)
+
+    @property
     def _counted(self) -> Tensor:
         """(lists,): whether the data gives a list's number of records outright, which then has no error."""
-        answered, seen = self.tally["answers"].sum(2), self.tally["respondents"][:, None]
-        return ((answered == 0) | (answered >= seen * (1 - 1e-9))).all(0) & (not self.is_sample)
+        return ~self._unresolved & (not self.is_sample)
 
     def _listed(self, values: Tensor, rows: Rows, item: int, seen: Tensor) -> Tensor:
         """(draws or 1, wholes): the members on a list, of whom so many were `seen` on any."""
@@ -119,7 +121,8 @@ class ListProgram(ClassProgram):
             return seen - self._with_whole(self.tally["respondents"].to(values) - answers[:, 1])
         case = torch.where(torch.arange(len(rows.codes), device=self.device) == item, 1, -1).to(torch.int8)
         # A list holds nobody from a group in which it did not operate.
-        return self._totals(self._members_with(values, rows, case) * (answers.sum(1) > 0)[self.groups.of(rows)], rows)
+        members = self._members_with(values, rows, case) * (answers.sum(1) > 0)[self.groups.of(rows)]
+        return self._with_whole(self.averages.by_group(members, rows))
 
     @cached_property
     def _doubtful(self) -> Tensor | None:
@@ -244,20 +247,20 @@ class ListProgram(ClassProgram):
         return super().possible(rows) & (rows.codes == 1).any(0)
 
     def notes(self, values: Tensor) -> list[str]:
-        answered, seen = self.tally["answers"].sum(2), self.tally["respondents"][:, None]
+        records, seen = self.tally["answers"][..., 1].sum(), self.tally["respondents"].sum()
         size, missed = self.report(values)[[0, len(self._wholes)]].tolist()
         remarks = {
             "The groups share their capture probabilities. For post-strata, set measurement = 'separate'.": (
                 self.groups.column and not self.context.common.separate
             ),
             "An empty cell is taken as a match that was not resolved, and not as a list that did not operate.": (
-                (answered > 0) & (answered < seen * (1 - 1e-9))
-            ).any(),
+                self._unresolved.any()
+            ),
             "Nearly everybody is estimated to be on no list. The lists overlap too little to bound the size.": (
                 missed > _UNBOUNDED * size
             ),
             "Nobody is on more than one list, so the data gives only a lower limit. The rest comes from the priors.": (
-                not self.context.common.constraints and self.tally["answers"][..., 1].sum() <= seen.sum() * (1 + 1e-9)
+                not self.context.common.constraints and records <= seen * (1 + 1e-9)
             ),
         }
         return [remark for remark, holds in remarks.items() if holds]
